@@ -72,7 +72,7 @@ def _codes(labels: ArrayLike, n: int) -> NDArray[np.intp]:
         raise ValueError(f"expected a label for each of {n} scores, not {names.size}")
     return np.unique(names.astype(str), return_inverse=True)[1]
 
-# %% ../../nbs/lib/stats/intervals.ipynb #6425f89a
+# %% ../../nbs/lib/stats/intervals.ipynb #e4fd5b64
 _BLOCK = 1 << 20
 _BINOMIAL_COST = 12  # A binomial variate takes about as long as this many index draws.
 
@@ -116,7 +116,8 @@ def bootstrap_mean(
     if clusters is not None:
         order = np.argsort(scores)
         codes = _codes(clusters, n)[order]
-        totals, sizes = np.bincount(codes, scores[order]) * 1.0, np.bincount(codes) * 1.0
+        totals = np.bincount(codes, scores[order]).astype(float)
+        sizes = np.bincount(codes).astype(float)
     mean = float(scores.mean()) if n else math.nan
     if len(totals) < 2:
         return Estimate(mean, math.nan, math.nan, n)
