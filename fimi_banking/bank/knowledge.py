@@ -51,7 +51,7 @@ class Passage:
             return "not yet in force"
         return None
 
-# %% ../../nbs/lib/bank/knowledge.ipynb #ce723813
+# %% ../../nbs/lib/bank/knowledge.ipynb #613af6c2
 class _Source(BaseModel):
     urls: list[str] | None = None
     retrieved: str | None = None
@@ -94,7 +94,7 @@ def _read_provenance(path: Path) -> dict[str, _Entry]:
 
 
 def _read_document(path: Path, entry: _Entry) -> Iterator[Passage]:
-    text = read_text(path, MAX_DOCUMENT_BYTES).strip()
+    text = read_text(path, MAX_DOCUMENT_BYTES).replace("\xa0", " ").strip()
     preamble, *sections = re.split(r"^ {0,3}##[ \t]+", text, flags=re.MULTILINE)
     title = path.stem.replace("_", " ").title()
     if preamble.startswith("# "):
