@@ -181,7 +181,7 @@ def _object_violations(
         else:
             yield f"{prefix}{name} is not an argument"
 
-# %% ../../../nbs/lib/benchmarks/indic/tools.ipynb #31300474
+# %% ../../../nbs/lib/benchmarks/indic/tools.ipynb #81a7765d
 Catalogue: TypeAlias = Mapping[str, ToolDefinition]
 TOOL_FILES = ("tools.json", "harness_tool_spec.json")
 MAX_TOOL_BYTES = 16 << 20
@@ -213,7 +213,10 @@ def load_catalogue(folder: str | Path) -> Catalogue:
 
 def catalogue_files(tools: Iterable[ToolDefinition]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Invert `catalogue_from`, leaving out inline tools and what no gate or mock reads."""
-    listed = {tool.name: tool for tool in tools if not tool.inline}
+    listed: dict[str, ToolDefinition] = {}
+    for tool in tools:
+        if not tool.inline and listed.setdefault(tool.name, tool) != tool:
+            raise InputError(f"the cases define the tool {tool.name} in two ways")
     specs = [
         {
             "name": name,
