@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['RULES_VERSION', 'Provenance', 'Rule', 'read_rules', 'all_rules', 'rule']
 
-# %% ../../nbs/lib/bank/rules.ipynb #7b4a4ad9
+# %% ../../nbs/lib/bank/rules.ipynb #3b94e8ad
 from collections.abc import Mapping
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Literal
@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 import fimi_banking
 from ..inputs import InputError, explain, read_json, suggestion
 
-# %% ../../nbs/lib/bank/rules.ipynb #529b07d1
+# %% ../../nbs/lib/bank/rules.ipynb #5d1c30d2
 RULES_VERSION = 1
 Provenance = Literal["catalog", "derived", "rule-derived", "modeled", "synthetic"]
 
@@ -44,7 +44,7 @@ class Rule(BaseModel):
         """The scheme or subject that the rule applies to: the first part of its id."""
         return self.id.partition(".")[0]
 
-    @property
+    @cached_property
     def number(self) -> float:
         """The value of a numeric rule."""
         if not isinstance(self.value, int | float):

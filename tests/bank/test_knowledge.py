@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from datetime import date
@@ -7,6 +8,7 @@ import pytest
 
 from fimi_banking.bank import knowledge
 from fimi_banking.bank.knowledge import KnowledgeBase, default_knowledge
+from fimi_banking.bank.rates import default_rates
 from fimi_banking.inputs import InputError
 
 TODAY = date(2026, 7, 16)
@@ -56,6 +58,23 @@ def test_every_packaged_passage_has_a_source_and_a_date():
 )
 def test_the_passage_that_answers_comes_first(query, label):
     assert labels(default_knowledge().search(query))[0] == label
+
+
+@pytest.mark.parametrize(
+    ("product", "label"),
+    [
+        ("fd", "FD rate card"),
+        ("rd", "RD rate card"),
+        ("home_loan", "Home loan rates"),
+        ("personal_loan", "Personal loan rates"),
+        ("gold_loan", "Gold loan rates"),
+    ],
+)
+def test_the_documents_quote_the_rate_cards(product, label):
+    [text] = [passage.text for passage in default_knowledge().passages if passage.label == label]
+    card = (default_rates().deposits | default_rates().loans)[product]
+    quoted = [float(rate) for rate in re.findall(r"([\d.]+)%", text)]
+    assert quoted == [slab.rate for slab in card.slabs]
 
 
 @pytest.mark.parametrize("query", ["", "   ", "what is the", "cricket", "?!", "🙂"])

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Scheme', 'GirlAge', 'TOOLS', 'check_scheme_eligibility', 'enrol_in_scheme', 'get_scheme_enrolments']
 
-# %% ../../../nbs/lib/bank/tools/schemes.ipynb #0ee2ae2f
+# %% ../../../nbs/lib/bank/tools/schemes.ipynb #f4189ea5
 from collections.abc import Iterator
+from functools import cache
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -92,13 +93,18 @@ def _obstacles(
     if amount and scheme in _TAKES_AMOUNT:
         yield from _amount_obstacles(state, scheme, amount)
 
-# %% ../../../nbs/lib/bank/tools/schemes.ipynb #ca833ca4
+# %% ../../../nbs/lib/bank/tools/schemes.ipynb #956e095b
 _TERMS = ("premium", "cover", "accident_cover", "rate", "term_years", "min_amount", "max_amount")
 
 
-def _terms(scheme: Scheme, amount: Money | None) -> Record:
+@cache
+def _fixed_terms(scheme: Scheme) -> Record:
     rules, key = all_rules(), scheme.lower()
-    terms = {name: found.value for name in _TERMS if (found := rules.get(f"{key}.{name}"))}
+    return {name: found.value for name in _TERMS if (found := rules.get(f"{key}.{name}"))}
+
+
+def _terms(scheme: Scheme, amount: Money | None) -> Record:
+    terms = dict(_fixed_terms(scheme))
     if scheme == "MUDRA" and amount:
         fits = (name for name in _MUDRA_CATEGORIES if rule(f"mudra.{name}").admits(amount.rupees))
         terms["category"] = next(fits, "none").replace("_", " ").title()
@@ -150,7 +156,7 @@ def enrol_in_scheme(
     if scheme == "PMJDY" and (account.get("account_type") or "SAVINGS").upper() != "SAVINGS":
         raise BankError(f"Account {account_id} is not a savings account.", "INVALID_STATE")
     require(_obstacles(state, scheme, amount, girl_age))
-    premium = Money.of(_terms(scheme, amount).get("premium", 0))
+    premium = Money.of(_fixed_terms(scheme).get("premium", 0))
     debited = amount if amount and scheme in _SAVINGS else premium
     if debited:
         state.debit(account_id, debited, f"{scheme} enrolment")

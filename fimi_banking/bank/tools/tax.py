@@ -58,7 +58,7 @@ def yearly_interest(state: State) -> Money:
             total -= _earned(deposit, start, end, opens, penalty)
     return Money(100 * math.floor(total + 0.5))
 
-# %% ../../../nbs/lib/bank/tools/tax.ipynb #5a5e4e1f
+# %% ../../../nbs/lib/bank/tools/tax.ipynb #915245fc
 def _is_senior(state: State) -> bool:
     age = possible_ages(state.profile)[0]
     if born := stored_day(state.profile.get("date_of_birth")):
@@ -83,7 +83,7 @@ def _deduction(state: State, interest: Money) -> Record:
         "threshold": threshold.number,
         "tds_applies": applies,
         "tds_rate": rate,
-        "tds": divide(interest.percent(rate).paise, 100) if applies else 0,
+        "tds": divide((interest * rate).paise, 100 * 100) if applies else 0,
         "pan_on_record": _has_pan(state),
         "form_121_filed": _declared(state),
     }
