@@ -45,7 +45,7 @@ def explain(error: Any) -> str:
     cause = str(first["msg"]).removeprefix("Value error, ")
     return f"{field}: {cause}" if field else cause
 
-# %% ../nbs/lib/inputs.ipynb #9c5dd76f
+# %% ../nbs/lib/inputs.ipynb #26208878
 def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
     """Return a file's text with plain newlines, whatever its compression and byte-order mark."""
     try:
@@ -60,7 +60,7 @@ def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
         raise InputError(f"{path}: cannot be read: {cause}") from None
     if len(data) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes")
-    wide = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:

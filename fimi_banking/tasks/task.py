@@ -122,7 +122,7 @@ class Brief:
         )
         return cls(data["persona"], stages, data["instructions"])
 
-# %% ../../nbs/lib/tasks/task.ipynb #06de0ac5
+# %% ../../nbs/lib/tasks/task.ipynb #c034b2d2
 @dataclass(frozen=True, slots=True)
 class Task:
     """One customer, one situation, and how an episode about it is scored."""
@@ -147,6 +147,11 @@ class Task:
     def gold_calls(self) -> tuple[Action, ...]:
         """The assistant's part of the gold chain."""
         return tuple(action for action in self.gold if action.by == "assistant")
+
+    @property
+    def customer_id(self) -> str:
+        """The customer's id, or nothing if the record has none."""
+        return str(orjson.loads(self.customer).get("customer_id", ""))
 
     def to_json(self) -> str:
         """Return the whole task as one line of JSON."""
