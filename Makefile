@@ -1,0 +1,51 @@
+PYTHON ?= python3
+PROFILE ?= quick
+BIN := .venv/bin
+READY := .venv/.installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help setup reproduce figures lab export test lint unit notebooks smoke
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+setup: $(READY)  ## Build .venv with the pinned packages
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	touch $@
+
+reproduce: $(READY)  ## Train, evaluate and draw; PROFILE=smoke, quick, laptop or paper
+	$(BIN)/fimi reproduce --profile $(PROFILE)
+
+figures: $(READY)  ## Redraw paper_figures/ from the committed runs
+	$(BIN)/fimi figures --out paper_figures
+
+lab: $(READY)  ## Open the notebooks in JupyterLab
+	$(BIN)/jupyter lab --ip=127.0.0.1 nbs/index.ipynb
+
+export: $(READY)  ## Format and clean the notebooks, then export the package
+	$(BIN)/ruff format --quiet
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+test: lint unit notebooks smoke  ## Everything that CI runs
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+unit: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --durations 10
+
+# The papermill notebooks run in `smoke`; these are all the others.
+notebooks: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|experiments|paper)'
+
+smoke: $(READY)
+	rm -rf out/test-smoke
+	$(BIN)/fimi reproduce --profile smoke --out out/test-smoke

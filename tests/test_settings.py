@@ -1,0 +1,64 @@
+import pytest
+
+from fimi_banking.inputs import InputError
+from fimi_banking.settings.profiles import load_profile
+
+CLEAN = "[DEFAULT]\ngrpo.steps = 7\n[mine]\ngrpo.reward = guarded\ndata.train_tasks = 2000\n"
+
+
+def load(tmp_path, text, encoding="utf-8", overrides=()):
+    file = tmp_path / "settings.ini"
+    file.write_bytes(text.encode(encoding))
+    return load_profile("mine", overrides, file)
+
+
+@pytest.mark.parametrize("name", ["smoke", "quick", "laptop", "paper"])
+def test_the_shipped_profiles_load(name):
+    assert load_profile(name).name == name
+
+
+def test_overrides_beat_the_section_which_beats_the_default(tmp_path):
+    assert load(tmp_path, CLEAN).grpo.steps == 7
+    assert load(tmp_path, CLEAN + "grpo.steps = 8").grpo.steps == 8
+    assert load(tmp_path, CLEAN + "grpo.steps = 8", overrides=["grpo.steps=9"]).grpo.steps == 9
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN, "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        (CLEAN.replace("\n", "\r\n\r\n"), "utf-8"),
+        (CLEAN.upper(), "utf-8"),
+        (CLEAN.lower(), "utf-8"),
+        (CLEAN.replace("\ndata", "  ; why\n  data"), "utf-8"),
+        (CLEAN.replace("2000", "2,000").replace("guarded", '"guarded"'), "utf-8"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text, encoding):
+    assert load(tmp_path, text, encoding) == load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("grpo.stepz = 3", r"settings.ini \[mine\]: no setting 'grpo.stepz'.*'grpo.steps'"),
+        ("grpo.steps = many", "grpo.steps: Input should be a valid integer"),
+        ("grpo.learning_rate = nan", "grpo.learning_rate"),
+        ("grpo.temperature = 0,7", "grpo.temperature"),
+        ("grpo.reward = paper", "line 6.*already exists"),
+        ("judge.model = large", "judge: a model needs a url"),
+        ("study.ladder = 64x2, big", "study.ladder"),
+        ("just words", "line 6"),
+        ("#" * 2**20, "larger than the limit"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_setting_is_named(tmp_path, line, cause):
+    with pytest.raises(InputError, match=cause.replace("line 6", "line +6")):
+        load(tmp_path, CLEAN + line)
+
+
+def test_an_unknown_profile_suggests_the_nearest():
+    with pytest.raises(InputError, match="did you mean 'laptop'"):
+        load_profile("labtop")
