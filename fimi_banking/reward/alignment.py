@@ -87,7 +87,7 @@ def mismatch(step: Action, call: ToolCall, toolbox: Toolbox) -> str:
         if wanted[key] != given[key]
     )
 
-# %% ../../nbs/lib/reward/alignment.ipynb #da8c827f
+# %% ../../nbs/lib/reward/alignment.ipynb #ccfdc04a
 class Matching(NamedTuple):
     """For each matched step's index, its call's index; and the steps that are also in order."""
 
@@ -102,7 +102,8 @@ def _longest_common(options: list[list[int]]) -> dict[int, int]:
             before = max((pairs for last, pairs in best.items() if last < call), key=len)
             if len(before) >= len(best.get(call, ())):
                 best[call] = (*before, (step, call))
-    return dict(max((best[last] for last in sorted(best)), key=len))
+    longest = max((best[last] for last in sorted(best)), key=len)
+    return dict(longest)
 
 
 def match_chain(gold: Sequence[Action], calls: Sequence[ToolCall], toolbox: Toolbox) -> Matching:

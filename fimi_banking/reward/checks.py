@@ -119,7 +119,7 @@ class Facts:
             for step, (_, name, arguments) in zip(steps, changes, strict=True)
         )
 
-# %% ../../nbs/lib/reward/checks.ipynb #45cd966e
+# %% ../../nbs/lib/reward/checks.ipynb #e7dd06ea
 def listed(items: Iterable[str], most: int = 6) -> str:
     """Join pieces of evidence, cutting a long list short."""
     pieces = list(items)
@@ -152,12 +152,14 @@ def check_db(facts: Facts) -> CheckResult:
     return CheckResult(
         0,
         lambda: listed(
-            f"{d.path} is {_brief(d.actual)}, not {_brief(d.expected)}" for d in differences
+            f"{d.path}: {_brief(d.actual)}, should be {_brief(d.expected)}" for d in differences
         ),
     )
 
 
 def _brief(value: object) -> str:
+    if value is None:
+        return "absent"
     text = to_json(value) if isinstance(value, dict | list) else str(value)
     return text if len(text) <= 80 else text[:79] + "…"
 

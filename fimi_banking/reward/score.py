@@ -32,7 +32,7 @@ from .judge import Verdict, rule_verdicts
 from .order import place_calls
 from ..tasks.task import Task
 
-# %% ../../nbs/lib/reward/score.ipynb #27125bca
+# %% ../../nbs/lib/reward/score.ipynb #421da3a2
 RewardName = Literal["paper", "strict", "guarded"]
 REWARDS: tuple[RewardName, ...] = get_args(RewardName)
 _STANDS_IN = {"seq": "order", "comm": "values"}
@@ -45,7 +45,7 @@ class Score:
         self._facts, self.verdicts = facts, tuple(verdicts)
         self.finished = facts.trajectory.stop_reason not in ("turn_budget", "agent_fault")
         self.seq_frac = len(facts.matching.in_order) / len(facts.gold) if facts.gold else 1.0
-        self.checks = {name: self._check(name) for name in facts.task.checks}
+        self.checks: dict[str, CheckResult] = {n: self._check(n) for n in facts.task.checks}
         values = {name: check.value for name, check in self.checks.items()}
         self.reward = self.finished * weighted(values)
         if values.get("seq") and self.seq_frac < 1:
