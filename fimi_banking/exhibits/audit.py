@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['MOST_GUARDED_PASSES', 'probe_tasks', 'probe_scores', 'probe_table', 'Audit', 'audit']
 
-# %% ../../nbs/lib/exhibits/audit.ipynb #71ad2021
+# %% ../../nbs/lib/exhibits/audit.ipynb #f7347a20
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..bank.setup import BankSetup
 from fimi_banking.exhibits.audit_scorers import (

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Sample', 'open_runs', 'run_table', 'samples_of', 'mutants_of', 'decisions', 'agreement_table', 'cause_counts']
 
-# %% ../../nbs/lib/exhibits/audit_scorers.ipynb #d02fac5a
+# %% ../../nbs/lib/exhibits/audit_scorers.ipynb #18ee7101
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..bank.setup import BankSetup
 from ..chat.trajectory import Trajectory

@@ -87,7 +87,7 @@ def mismatch(step: Action, call: ToolCall, toolbox: Toolbox) -> str:
         if wanted[key] != given[key]
     )
 
-# %% ../../nbs/lib/reward/alignment.ipynb #ccfdc04a
+# %% ../../nbs/lib/reward/alignment.ipynb #eb046271
 class Matching(NamedTuple):
     """For each matched step's index, its call's index; and the steps that are also in order."""
 
@@ -96,14 +96,13 @@ class Matching(NamedTuple):
 
 
 def _longest_common(options: list[list[int]]) -> dict[int, int]:
-    best: dict[int, tuple[tuple[int, int], ...]] = {-1: ()}  # By the last call used.
+    best: list[list[tuple[int, int]]] = [[(-1, -1)]]  # For each length, the one that ends first.
     for step, candidates in enumerate(options):
-        for call in reversed(candidates):
-            before = max((pairs for last, pairs in best.items() if last < call), key=len)
-            if len(before) >= len(best.get(call, ())):
-                best[call] = (*before, (step, call))
-    longest = max((best[last] for last in sorted(best)), key=len)
-    return dict(longest)
+        for length in reversed(range(len(best))):
+            call = next((call for call in candidates if call > best[length][-1][1]), None)
+            if call is not None and (length + 1 == len(best) or call < best[length + 1][-1][1]):
+                best[length + 1 : length + 2] = [[*best[length], (step, call)]]
+    return dict(best[-1][1:])
 
 
 def match_chain(gold: Sequence[Action], calls: Sequence[ToolCall], toolbox: Toolbox) -> Matching:

@@ -6,7 +6,13 @@ import pytest
 from support.dialogs import balance, dialog, task_of
 
 from fimi_banking.exhibits import audit as audit_module
-from fimi_banking.exhibits.audit_evidence import guard_table, one_edit
+from fimi_banking.exhibits.audit_evidence import (
+    as_prose,
+    chain_table,
+    evidence_table,
+    guard_table,
+    one_edit,
+)
 from fimi_banking.exhibits.audit_scorers import Sample, open_runs, samples_of
 from fimi_banking.exhibits.audit_weights import ranking_survival, reward_mass, sensitivity
 from fimi_banking.inputs import InputError
@@ -122,3 +128,10 @@ def test_one_edit_flips_either_way(runs):
         assert (flip.before.score.passed, flip.after.score.passed) == (passed, not passed)
     counts = guard_table(samples_of(open_runs(runs)))
     assert counts.loc["pass guarded", Path(runs[1]).name] == len(select("core"))
+
+
+def test_a_models_markup_stays_text_in_the_evidence():
+    result = sample("a", task_of(balance()), balance("<img src=x>")).score
+    for table in (chain_table(result), evidence_table(result.checks)):
+        page = as_prose(table).to_html()
+        assert "&lt;img" in page and "<img" not in page
