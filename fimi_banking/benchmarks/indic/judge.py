@@ -32,7 +32,7 @@ from ...chat.model import Model, OutageError, Request
 from ...inputs import read_json, write_atomically
 from ...runs.manifest import portable
 
-# %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #63748a84
+# %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #12462174
 def indexed_transcript(system: str, dialog: Sequence[Message], scripted: int) -> str:
     """Return a line for each turn, from the system prompt at 0; `scripted` counts the history."""
     lines = []
@@ -61,12 +61,12 @@ def rubric(case: Case) -> dict[str, Any]:
 
 
 def question(prompt: str, material: Mapping[str, Any], transcript: str) -> list[Message]:
-    """Return a judge's prompt and its material. A placeholder in the prompt points at the latter."""
+    """Return a judge's prompt, then its material, to which any placeholder is made to point."""
     pointers = dict.fromkeys(PLACEHOLDER.findall(prompt), "(given in the next message)")
     body = f"Case:\n{to_json(material)}\n\nTranscript:\n{transcript}"
     return [Message("system", fill(prompt, pointers)), Message("user", body)]
 
-# %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #119faa56
+# %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #75bd1198
 def choice(answer: Mapping[str, Any], key: str, choices: Sequence[str]) -> str:
     """Return an answer's value for `key`, in any letter case, or raise `ValueError`."""
     given = str(answer.get(key)).strip().lower()
@@ -76,7 +76,7 @@ def choice(answer: Mapping[str, Any], key: str, choices: Sequence[str]) -> str:
 
 
 def read_judgement(answer: Mapping[str, Any], metrics: Sequence[str] | None = None) -> Judgement:
-    """Return a response judge's answer, keeping the numeric scores of `metrics` (default: all)."""
+    """Return a response judge's answer, with the scores of `metrics` (default: all)."""
     scores = answer["sub_scores"] if isinstance(answer.get("sub_scores"), dict) else {}
     return Judgement(
         choice(answer, "behavior_class", ("answer", "clarify", "decline")),

@@ -60,7 +60,7 @@ def mock_problem(case: Case, name: str) -> str | None:
         return mock_problem(case, merge["state_from"])
     return None
 
-# %% ../../../nbs/lib/benchmarks/indic/mocks.ipynb #edaafbc8
+# %% ../../../nbs/lib/benchmarks/indic/mocks.ipynb #c5123e3e
 def _error(code: str, message: str) -> dict[str, Any]:
     return {
         "error_code": code,
@@ -93,7 +93,7 @@ def _admits(
     if is_date and field and side in ("from", "to"):
         if field not in record:
             return True
-        day, bound = str(record[field])[:10], value[:10]  # A null, as "None", sorts last.
+        day, bound = str(record[field])[:10], str(value)[:10]  # A null sorts last, as "None".
         return day >= bound if side == "from" else day <= bound
     field = name[:-1] if name not in fields and name.endswith("ids") else name
     if field not in fields:

@@ -16,7 +16,7 @@ from .gates import GATES, Grade, grade
 from ...chat.messages import Message
 from ...chat.trajectory import Trajectory
 
-# %% ../../../nbs/lib/benchmarks/indic/verdict.ipynb #4254f553
+# %% ../../../nbs/lib/benchmarks/indic/verdict.ipynb #ca792641
 @dataclass(frozen=True, slots=True)
 class Judgement:
     """What a judge found. `confirmed` is the S2 resolver's answer, where one was needed."""
@@ -28,6 +28,10 @@ class Judgement:
     sub_scores: Mapping[str, float] = field(default_factory=dict)
     confirmed: bool | None = None
     confirmation_reason: str = ""
+
+    def responds_to(self, case: Case) -> bool:
+        """Say whether R holds: the case's rule is met, by a reply of the class that it expects."""
+        return self.axis_gate and case.expected_behaviour in (None, self.behavior_class)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data for JSON."""
@@ -51,7 +55,7 @@ class Judge(Protocol):
     async def aclose(self) -> None:
         """Close what is tied to the running event loop."""
 
-# %% ../../../nbs/lib/benchmarks/indic/verdict.ipynb #ca15aa4e
+# %% ../../../nbs/lib/benchmarks/indic/verdict.ipynb #7af40229
 FAIL_REASONS = {
     **GATES,
     "R": "the response resolves the request",
@@ -116,7 +120,7 @@ def decide(case: Case, trajectory: Trajectory, judgement: Judgement | None = Non
         return Outcome("FAIL", gates.first_failure or "NO_FINAL_ANSWER", gates)
     if judgement is None:
         return Outcome("FAIL" if gates.first_failure else "INCOMPLETE", gates.first_failure, gates)
-    responds = judgement.axis_gate and case.expected_behaviour in (None, judgement.behavior_class)
+    responds = judgement.responds_to(case)
     reason = gates.first_failure or (None if responds else "R")
     if reason is None and gates.needs_resolver:
         if judgement.confirmed is None:
