@@ -7,8 +7,9 @@ __all__ = ['number', 'add_model_options', 'open_model', 'add_role_options', 'ope
            'open_judge', 'add_request_options', 'add_json_option', 'add_run_options', 'run_folder', 'add_bank_options',
            'open_bank', 'open_results', 'show', 'finish']
 
-# %% ../../nbs/lib/cli/options.ipynb #50363888
+# %% ../../nbs/lib/cli/options.ipynb #a7d400b5
 import argparse
+import json
 import math
 import re
 import sys
@@ -27,7 +28,7 @@ if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at o
     from fimi_banking.reward.judge import Judge
     from fimi_banking.runs.results import Results
 
-# %% ../../nbs/lib/cli/options.ipynb #65703f7d
+# %% ../../nbs/lib/cli/options.ipynb #85445d32
 _Number = TypeVar("_Number", int, float)
 
 
@@ -71,6 +72,8 @@ def add_model_options(parser: argparse.ArgumentParser, role: str = "") -> None:
     )
     add("extra-body", "JSON", "further fields for each request; null removes one")
     add("reasoning-field", "NAME", "the field in which the server wants reasoning sent back")
+    summary = "of a model loaded here: its own (default), or hermes if that one drops tools"
+    add("chat-template", "T", summary, choices=["own", "hermes"], default="own")
 
 
 def open_model(arguments: argparse.Namespace, role: str = "") -> "Model":
@@ -93,7 +96,9 @@ def open_model(arguments: argparse.Namespace, role: str = "") -> "Model":
             raise InputError(f"a key or request fields are for a server; give {flag}base-url")
         from fimi_banking.training.local import LocalModel
 
-        return LocalModel.load(name, decoding=decoding)
+        return LocalModel.load(name, decoding=decoding, chat_template=option("chat_template"))
+    if option("chat_template") != "own":
+        raise InputError(f"{flag}chat-template is for a model loaded here; a server has its own")
 
     from fimi_banking.chat.client import ChatClient
 
@@ -165,7 +170,7 @@ def open_judge(arguments: argparse.Namespace) -> "Judge":
         return LLMJudge(open_checked(arguments, "judge"))
     return RuleBasedJudge()
 
-# %% ../../nbs/lib/cli/options.ipynb #ddeb783b
+# %% ../../nbs/lib/cli/options.ipynb #fb427888
 def add_request_options(parser: argparse.ArgumentParser) -> None:
     """Add the options for how requests are sent. They may change when a run is resumed."""
     group = parser.add_argument_group("requests")
@@ -188,7 +193,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 def add_run_options(parser: argparse.ArgumentParser, trials: int = 1) -> None:
     """Add the options of a command that plays trials into a run."""
     add = parser.add_argument
-    add("--out", metavar="RUN", type=Path, help="resumed if it exists (default: out/runs/MODEL)")
+    add("--out", metavar="RUN", type=Path, help="resumed if it exists (default: under out/runs)")
     add("--limit", metavar="N", type=number(int, 1), help="play only N tasks")
     summary = "of each task (default: %(default)s)"
     add("--trials", metavar="K", type=number(int, 1, 10_000), default=trials, help=summary)
@@ -225,6 +230,7 @@ def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
 
 def open_results(path: str | Path, setup: "BankSetup | None" = None) -> "Results":
     """Score a run of bank tasks, an IndicBankBench folder or a τ² results file."""
+    from fimi_banking.benchmarks.indic import results as indic
     from fimi_banking.runs.manifest import MANIFEST
     from fimi_banking.runs.records import Run
 
@@ -232,26 +238,25 @@ def open_results(path: str | Path, setup: "BankSetup | None" = None) -> "Results
     if not path.exists():
         raise InputError(f"{path}: no such run or file")
     path = path.parent if path.name == MANIFEST else path
-    if (path / MANIFEST).is_file() and "harness" not in (run := Run.load(path)).manifest.config:
-        return run.results(setup)
-
-    from fimi_banking.benchmarks.indic import results as indic
-    from fimi_banking.benchmarks.tau2 import results as tau2
-
     if indic.is_indic(path):
         return indic.load_results(path)
-    if path.is_file() or tau2.is_tau2(path):
-        return tau2.load_results(path)
+    if not (path / MANIFEST).is_file():
+        from fimi_banking.benchmarks.tau2 import results as tau2
+
+        if path.is_file() or tau2.is_tau2(path):
+            return tau2.load_results(path)
     return Run.load(path).results(setup)
 
 
 def show(report: Any, arguments: argparse.Namespace, **extra: Any) -> None:
     """Print a summary or a comparison, as text or, with `extra` keys, as JSON."""
-    if not arguments.json:
-        print(report)
-        return
-    options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-    print(orjson.dumps({**report.to_dict(), **extra}, option=options).decode())
+    if arguments.json:  # orjson turns NaN into null; json escapes what a terminal may not encode.
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+        data = orjson.loads(orjson.dumps({**report.to_dict(), **extra}, option=options))
+        print(json.dumps(data, indent=2))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(str(report).encode(encoding, "replace").decode(encoding))
 
 
 def finish(results: "Results", arguments: argparse.Namespace, folder: Path | None = None) -> int:

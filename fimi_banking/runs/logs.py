@@ -18,7 +18,7 @@ import orjson
 
 from ..inputs import InputError
 
-# %% ../../nbs/lib/runs/logs.ipynb #fd2b7ded
+# %% ../../nbs/lib/runs/logs.ipynb #19d72e04
 MAX_LINE_BYTES = 64 << 20
 
 
@@ -40,6 +40,8 @@ def scan(file: IO[bytes], where: str | Path) -> Iterator[tuple[int, int, dict[st
             raise InputError(f"{where}, line {number}: over the limit of {MAX_LINE_BYTES:,} bytes")
         if (record := _parse(line)) is not None:
             yield number, offset, record
+        elif b"\r" in line.strip():  # Else a whole file could pass for one torn line.
+            raise InputError(f"{where}, line {number}: lines must end in LF or CRLF, not CR")
         elif not line.endswith(b"\n"):
             return
         elif line.removeprefix(codecs.BOM_UTF8).strip():

@@ -46,7 +46,7 @@ def portable(value: Any, hashed: bool = True) -> Any:
     plain = orjson.loads(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))
     return portable(plain, hashed) if isinstance(plain, dict | list) else plain
 
-# %% ../../nbs/lib/runs/manifest.ipynb #841f4822
+# %% ../../nbs/lib/runs/manifest.ipynb #cc355d46
 def differences(first: Any, second: Any, path: str = "") -> list[str]:
     """Describe each place where two pieces of JSON data differ."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
@@ -66,9 +66,13 @@ def described(description: Any) -> str:
         return str(description)
     names = [described(description[k]) for k in ("name", "model") if k in description]
     rest = {k: v for k, v in description.items() if k not in ("name", "model", "kind")}
-    details = ", ".join(f"{key} {described(value)[:40]}" for key, value in rest.items())
+    details = ", ".join(f"{key} {_short(described(value))}" for key, value in rest.items())
     name = ", ".join(names) or str(description.get("kind", ""))
-    return f"{name} ({details})" if details else name
+    return f"{name} ({details})" if name and details else name or details
+
+
+def _short(text: str) -> str:
+    return text[:12] if re.fullmatch(r"[0-9a-f]{16,}", text) else text
 
 
 def _brief(value: Any) -> str:

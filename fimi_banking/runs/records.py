@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_LOG_BYTES', 'Key', 'Run', 'RunWriter']
 
-# %% ../../nbs/lib/runs/records.ipynb #2b5e628e
+# %% ../../nbs/lib/runs/records.ipynb #3181718b
 import hashlib
 import lzma
 import re
@@ -16,12 +16,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self, get_args
 
 import orjson
 from filelock import FileLock, Timeout
 
-from ..chat.trajectory import Trajectory
+from ..chat.messages import Role
+from ..chat.trajectory import StopReason, Trajectory
 from ..inputs import InputError, write_atomically
 from .logs import Log, record_at, scan
 from .manifest import MANIFEST, Manifest, Trial, digest_of_set
@@ -30,9 +31,10 @@ if TYPE_CHECKING:
     from fimi_banking.bank.setup import BankSetup
     from fimi_banking.runs.results import Results
 
-# %% ../../nbs/lib/runs/records.ipynb #c7ebab9d
+# %% ../../nbs/lib/runs/records.ipynb #e53e9a51
 MAX_LOG_BYTES = 16 << 30
 Key = tuple[str, int]
+_ROLES = get_args(Role)
 _CORE_LOGS = ("tasks", "trajectories", "verdicts", "outages")
 
 
@@ -111,14 +113,14 @@ class Run:
             if not planned or (task_id, trial) in offsets:
                 problem = "is stored twice" if planned else "is not in the run's plan"
                 where = f"{self.path(log)}, line {number}"
-                raise InputError(f"{where}: trial {trial} of {task_id} {problem}")
+                raise InputError(f"{where}: trial {trial!r} of {task_id} {problem}")
             offsets[task_id, trial] = offset
         return offsets
 
     def _trajectory(self, file: IO[bytes], offset: int) -> Trajectory:
         record = record_at(file, offset)
         try:
-            return Trajectory.from_dict(record)
+            return _checked(Trajectory.from_dict(record))
         except (KeyError, TypeError, AttributeError) as error:
             where = f"{self.path('trajectories')}: trial {record['trial']} of {record['task_id']}"
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -164,6 +166,18 @@ class Run:
         from fimi_banking.runs.scoring import results_of  # Other benchmarks need no bank.
 
         return results_of(self.name, self.manifest, self.trials, setup)
+
+
+def _checked(trajectory: Trajectory) -> Trajectory:
+    if trajectory.stop_reason not in get_args(StopReason):
+        raise TypeError(f"{trajectory.stop_reason!r} is not a stop reason")
+    for position, message in enumerate(trajectory.messages):
+        calls = [text for call in message.tool_calls for text in (call.name, call.arguments)]
+        if message.role not in _ROLES:
+            raise TypeError(f"message {position} has the role {message.role!r}")
+        if not all(isinstance(text, str) for text in (message.content, *calls)):
+            raise TypeError(f"the content, names and arguments of message {position} must be text")
+    return trajectory
 
 
 def _altered(path: Path) -> InputError:

@@ -15,7 +15,7 @@ import pandas as pd
 from ..inputs import InputError, suggestion
 from .views import EpisodeView
 
-# %% ../../nbs/lib/runs/results.ipynb #d7e2fdce
+# %% ../../nbs/lib/runs/results.ipynb #7adf10ef
 REQUIRED_COLUMNS = ("task_id", "trial", "complete", "passed", "reward")
 
 
@@ -105,12 +105,11 @@ class Results:
 
     def by_task(self) -> pd.DataFrame:
         """Return each task's trials, successes, incomplete trials, mean reward and groups."""
-        labels = [name for name in (*self.groups, self.cluster) if name]
-        frame = self.frame.assign(incomplete=~self.frame["complete"])
-        return frame.groupby("task_id", sort=True).agg(
+        labels = [name for name in dict.fromkeys((*self.groups, self.cluster)) if name]
+        tasks = self.frame.assign(incomplete=~self.frame["complete"]).groupby("task_id")
+        return tasks.agg(
             trials=("trial", "size"),
             successes=("passed", "sum"),
             incomplete=("incomplete", "sum"),
             reward=("reward", "mean"),
-            **{name: (name, "first") for name in labels},
-        )
+        ).join(tasks[labels].first())

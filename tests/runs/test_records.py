@@ -149,6 +149,8 @@ def test_a_newer_format_is_refused(tmp_path):
         ("trajectories", lambda lines: [lines[0][:20], *lines[1:]], "line 1: not a JSON object"),
         ("trajectories", lambda lines: [b'{"task_id":"x","trial":0}'], "not in the run's plan"),
         ("trajectories", lambda lines: [b'{"task_id":"task-0","trial":0}'], "lacks 'messages'"),
+        ("trajectories", lambda lines: [b"\r".join(lines)], "not CR"),
+        ("trajectories", lambda lines: [lines[0].replace(b"user", b"User")], "role 'User'"),
         ("tasks", lambda lines: lines[1:], "altered"),
     ],
 )

@@ -13,11 +13,11 @@ def results(name, outcomes, benchmark="example", **details):
     """`outcomes` has a word for each task: P passed, F failed, ? incomplete."""
     rows = [
         {"task_id": f"t{task:03}", "trial": trial, "complete": mark != "?", "passed": mark != "F"}
-        | {"reward": 0.25 if mark == "F" else 1.0, "family": f"f{task // 10}", "odd": task % 2}
+        | {"reward": 0.25 if mark == "F" else 1.0, "family": f"f{task // 10}", "axis": task % 2}
         for task, marks in enumerate(outcomes.split())
         for trial, mark in enumerate(marks)
     ]
-    return Results.from_rows(name, benchmark, rows, groups=("odd",), cluster="family", **details)
+    return Results.from_rows(name, benchmark, rows, groups=("axis",), cluster="family", **details)
 
 
 def test_every_planned_trial_is_in_the_denominator():
@@ -28,7 +28,7 @@ def test_every_planned_trial_is_in_the_denominator():
     assert data["pass_at"] == {"1": 0.4, "2": 0.6}
     shares = [data["band"][k] for k in ("always_pass", "learnable", "always_fail", "unresolved")]
     assert shares == [0.2, 0.2, 0.2, 0.4]
-    assert data["by"]["odd"]["1"]["pass_rate"] == 0.5
+    assert data["by"]["axis"]["1"]["pass_rate"] == 0.5
 
 
 def test_intervals_count_tasks_and_not_trials():
@@ -65,7 +65,7 @@ def test_differences_are_later_minus_earlier_with_holm_across_pairs():
 
 def test_tasks_are_paired_by_id_and_not_by_position():
     run = results("a", "P P F F F")
-    shuffled = Results("b", "example", run.frame[::-1], groups=("odd",))
+    shuffled = Results("b", "example", run.frame[::-1], groups=("axis",))
     [pair] = compare([run, shuffled]).pairs
     assert (pair["better"], pair["worse"]) == (0, 0)
 
