@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ORDERED', 'UNORDERED', 'FREE_TEXT', 'WORDS', 'MAX_RUPEES', 'Amount', 'AmountOrZero', 'Rate', 'Day', 'Id', 'Ids',
-           'Words', 'FreeText', 'Mark', 'plain_words', 'is_free_text', 'canonical_form']
+           'Words', 'FreeText', 'Mark', 'real_day', 'plain_words', 'is_free_text', 'canonical_form']
 
 # %% ../../nbs/lib/bank/arguments.ipynb #4ea7dae8
 import re
@@ -40,7 +40,7 @@ class Mark(Enum):
 
 ORDERED, UNORDERED, FREE_TEXT, WORDS = Mark
 
-# %% ../../nbs/lib/bank/arguments.ipynb #1ba4784c
+# %% ../../nbs/lib/bank/arguments.ipynb #6a1f5aa2
 MAX_RUPEES = 1_000_000_000
 
 
@@ -57,7 +57,8 @@ def _rupees(**lowest: Any) -> GetPydanticSchema:
     return GetPydanticSchema(lambda _type, _handler: dict(schema))
 
 
-def _real_day(text: str) -> str:
+def real_day(text: str) -> str:
+    """Return the text if it is a date written as YYYY-MM-DD, or raise `ValueError`."""
     try:
         if date.fromisoformat(text).isoformat() == text:
             return text
@@ -74,7 +75,7 @@ Amount: TypeAlias = Annotated[Money, _rupees(gt=0)]
 AmountOrZero: TypeAlias = Annotated[Money, _rupees(ge=0)]
 Rate: TypeAlias = Annotated[float, Field(ge=0, le=50)]
 Day: TypeAlias = Annotated[
-    str, AfterValidator(_real_day), Field(json_schema_extra={"format": "date"})
+    str, AfterValidator(real_day), Field(json_schema_extra={"format": "date"})
 ]
 Id: TypeAlias = Annotated[str, _text(64)]
 Ids: TypeAlias = Annotated[list[Id], Field(min_length=1, max_length=50), UNORDERED]

@@ -49,7 +49,7 @@ def _flat(schema: Record, shared: Record) -> Record:
     schema.pop("title", None)
     return {key: value for key, value in schema.items() if value is not None}
 
-# %% ../../nbs/lib/bank/toolbox.ipynb #9fe8006e
+# %% ../../nbs/lib/bank/toolbox.ipynb #b4ca8c94
 def _tidied(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tidied(item) for key, item in value.items() if item is not None}
@@ -136,8 +136,9 @@ class Tool:
             try:
                 return self._adapter.validator.validate_json(text)  # type: ignore[no-any-return]
             except ValidationError:
-                parsed = pydantic_core.from_json(text.strip() or "{}")
-                return self._adapter.validate_json(pydantic_core.to_json(_tidied(parsed)))
+                parsed = _tidied(pydantic_core.from_json(text.strip() or "null"))
+                tidy = pydantic_core.to_json({} if parsed is None else parsed)
+                return self._adapter.validate_json(tidy)
         except ValidationError as error:
             raise BankError(_complaints(error, self._hints)) from None
         except (TypeError, ValueError) as error:
