@@ -1,0 +1,60 @@
+import json
+import os
+from unittest import mock
+
+import pytest
+
+from fimi_banking.chat.model import OutageError
+from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
+from support.launch import launch_two
+from support.two_ranks import run
+from support.vllm_stand_in import Engine, colocate, vllm_server, without_nccl
+
+
+@pytest.fixture(scope="module")
+def launched(trained_checkpoint, tmp_path_factory):
+    folder, engine = tmp_path_factory.mktemp("ranks"), Engine(trained_checkpoint)
+    with vllm_server(engine) as url:
+        launch_two("support.two_ranks", trained_checkpoint, folder, url)
+    ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+    return folder, engine, ranks
+
+
+def test_two_processes(launched, trained_checkpoint, tmp_path, monkeypatch):
+    """One test, so that xdist pays for one launch."""
+    folder, engine, (first, second) = launched
+    for name in ("sft", "local", "vllm"):
+        ours, theirs = first[name], second[name]
+        assert ours["weights"] == theirs["weights"] and len(set(ours["weights"])) == 3, name
+        assert ours["final"] == theirs["final"] == weights_hash(load_checkpoint(folder / name)[0])
+    for name in ("local", "vllm"):
+        assert max(first[name]["lengths"][0]) != max(second[name]["lengths"][0])
+
+    # vLLM was sent the weights of every step, and the twelve episodes of a step all at once.
+    assert engine.versions == first["vllm"]["weights"]
+    assert max(engine.batches) == 12 and len(set(engine.batches)) > 2
+
+    # The same episodes and gradient as one process, although a group straddles the two ranks.
+    for name in ("sft", "local"):
+        alone = run(name, trained_checkpoint, tmp_path / name, monkeypatch)
+        for key in ("loss", "grad_norm", "tokens"):
+            assert first[name]["log"][-2][key] == pytest.approx(alone["log"][-2][key], rel=1e-2)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_colocated_vllm_is_sent_each_update(lora_rank, trained_checkpoint, tmp_path, monkeypatch):
+    engine = Engine(trained_checkpoint)
+    colocate(monkeypatch, engine)
+    with mock.patch.dict(os.environ):  # TRL sets the variables of a distributed run.
+        settings = {"rollouts": "vllm_colocate", "lora_rank": lora_rank}
+        seen = run("grpo", trained_checkpoint, tmp_path, monkeypatch, **settings)
+    assert len(set(engine.versions)) == 3 and engine.versions[0] == seen["weights"][0]
+    assert max(engine.batches) == 12 and seen["log"][1]["pass_rate"] > 0
+
+
+def test_a_vllm_failure_stops_the_run(trained_checkpoint, tmp_path, monkeypatch):
+    engine = Engine(trained_checkpoint)
+    without_nccl(monkeypatch)
+    monkeypatch.setattr(engine, "sample", lambda *_, **__: 1 / 0)
+    with vllm_server(engine) as url, pytest.raises(OutageError, match="vLLM failed"):
+        run("grpo", trained_checkpoint, tmp_path, monkeypatch, rollouts="vllm_server", vllm_url=url)
