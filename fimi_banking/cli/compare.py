@@ -10,16 +10,18 @@ import argparse
 
 from . import options
 
-# %% ../../nbs/lib/cli/compare.ipynb #8050fd36
+# %% ../../nbs/lib/cli/compare.ipynb #b3dbac30
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.epilog = "example: fimi compare out/runs/base out/runs/grpo out/runs/control"
     add = parser.add_argument
     add("first", metavar="A", help="a run, an IndicBankBench folder or a τ² results file")
     add("others", metavar="B", nargs="+", help="later runs; a difference is later minus earlier")
-    rewards = ["paper", "strict", "guarded"]
+    rewards = ["paper", "strict", "guarded", "action_db"]
     add("--reward", type=str.lower, choices=rewards, default="paper", help="default: paper")
     add("--allow-incomplete", action="store_true", help="count incomplete trials as not passed")
+    summary = "compare runs whose simulated customers differ, with a note"
+    add("--allow-other-customer", action="store_true", help=summary)
     options.add_bank_options(parser)
     options.add_json_option(parser)
 
@@ -33,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         options.open_results(path, setup).scored_by(arguments.reward)
         for path in (arguments.first, *arguments.others)
     ]
+    if arguments.allow_other_customer:
+        runs = [results.allowing(["customer"]) for results in runs]
     comparison = compare(runs, allow_incomplete=arguments.allow_incomplete)
     options.show(comparison, arguments, reward=arguments.reward)
     return 0

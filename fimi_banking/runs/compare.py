@@ -20,7 +20,7 @@ from .summary import Table, as_text, interval
 from ..stats.intervals import paired_bootstrap
 from ..stats.significance import holm, mcnemar_p, sign_test
 
-# %% ../../nbs/lib/runs/compare.ipynb #72aecca6
+# %% ../../nbs/lib/runs/compare.ipynb #d9b58adb
 def _on_shared_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     return [d for key in first if key in second for d in differences(first[key], second[key], key)]
 
@@ -44,6 +44,8 @@ def require_comparable(first: Results, second: Results, allow_incomplete: bool =
         reasons = _on_shared_keys(first.identity, second.identity)
         if len(uneven := ours.index[ours != theirs]):
             reasons.append(f"trials ({ours[uneven[0]]} against {theirs[uneven[0]]})")
+        elif reasons and all(reason.startswith("customer") for reason in reasons):
+            reasons.append("--allow-other-customer compares them all the same")
     if reasons:
         names = f"{first.name} and {second.name}"
         raise InputError(f"{names} are not comparable: they differ in {'; '.join(reasons)}")

@@ -15,7 +15,7 @@ import pandas as pd
 from ..inputs import InputError, suggestion
 from .views import EpisodeView
 
-# %% ../../nbs/lib/runs/results.ipynb #7adf10ef
+# %% ../../nbs/lib/runs/results.ipynb #68d5a596
 REQUIRED_COLUMNS = ("task_id", "trial", "complete", "passed", "reward")
 
 
@@ -37,7 +37,7 @@ class Results:
     cluster: str | None = None
     """The column that marks tasks made from one template, resampled together in comparisons."""
     figures: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Further figures as JSON data, under a label that says whose convention they follow."""
+    """Further figures as JSON data, under a label, or with a `title`, that says whose they are."""
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     """Further tables by title. Their index is not shown."""
     notes: tuple[str, ...] = ()
@@ -95,13 +95,19 @@ class Results:
         return replace(self, frame=self.frame[keep], figures={}, tables={}, views=None)
 
     def scored_by(self, scoring: str) -> Self:
-        """Return results with the `paper`, `strict` or `guarded` scores as the main ones."""
+        """Return results with the `paper`, `strict`, `guarded` or `action_db` scores as main."""
         if scoring == "paper":
             return self
         if f"{scoring}_reward" not in self.frame:
             raise InputError(f"{self.name}: has no {scoring} scores")
         columns = {name: self.frame[f"{scoring}_{name}"] for name in ("reward", "passed")}
         return replace(self, frame=self.frame.assign(**columns))
+
+    def allowing(self, names: Iterable[str]) -> Self:
+        """Return results for which a comparison notes, not refuses, a difference in these."""
+        moved = {name: self.identity[name] for name in names if name in self.identity}
+        identity = {name: value for name, value in self.identity.items() if name not in moved}
+        return replace(self, identity=identity, cautions={**self.cautions, **moved})
 
     def by_task(self) -> pd.DataFrame:
         """Return each task's trials, successes, incomplete trials, mean reward and groups."""

@@ -103,7 +103,7 @@ def _conduct(frame: pd.DataFrame) -> dict[str, Any]:
             data["per_episode"] |= _keyed(column, found)
     return data
 
-# %% ../../nbs/lib/runs/summary.ipynb #580c8e37
+# %% ../../nbs/lib/runs/summary.ipynb #5c8fd3f7
 def counted(count: int, noun: str) -> str:
     """Return a number with its noun, in the plural unless it is one."""
     return f"{count:,} {noun}" + "s" * (count != 1)
@@ -141,6 +141,21 @@ def as_text(head: Sequence[str], sections: Mapping[str, Table]) -> str:
     return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
 
+def _figure_rows(figures: Mapping[str, Any]) -> Table:
+    rows = []
+    for name, value in figures.items():
+        if name == "title" or name.endswith("_ci"):
+            continue
+        if f"{name}_ci" not in figures:
+            rows.append([name, _cell(value)])
+        elif name == "pass_hat":
+            ends = figures["pass_hat_ci"]
+            rows += [[f"pass^{k}", _with_interval(value[k], ends[k], ".4f")] for k in value]
+        else:
+            rows.append([name.replace("_", " "), _shown(figures, name, ".4f")])
+    return rows
+
+
 def _score_table(heading: str, rows: Mapping[str, Mapping[str, Any]]) -> Table:
     table = [[heading, "tasks", "mean reward", "pass rate", "incomplete"]]
     for name, row in rows.items():
@@ -148,7 +163,7 @@ def _score_table(heading: str, rows: Mapping[str, Mapping[str, Any]]) -> Table:
         table.append([name, f"{row['tasks']:,}", *scores, f"{row['incomplete']:,}"])
     return table if any(row["incomplete"] for row in rows.values()) else [r[:-1] for r in table]
 
-# %% ../../nbs/lib/runs/summary.ipynb #8680b97d
+# %% ../../nbs/lib/runs/summary.ipynb #11ec5aa1
 @dataclass(frozen=True, repr=False)
 class Summary:
     """The figures of one run."""
@@ -202,7 +217,7 @@ class Summary:
                 if not name.endswith("_ci")
             ]
         for label, figures in self.results.figures.items():
-            sections[label] = [["figure", "value"], *([k, _cell(v)] for k, v in figures.items())]
+            sections[figures.get("title", label)] = [["figure", "value"], *_figure_rows(figures)]
         for title, table in self.results.tables.items():
             body = [list(map(_cell, row)) for row in table.itertuples(index=False)]
             sections[title] = [list(map(str, table.columns)), *body]
@@ -217,7 +232,7 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
     frame = results.frame
     scores = _scores(frame)
     scoring = {"paper" if "strict_reward" in frame else results.benchmark: scores}
-    for name in ("strict", "guarded"):
+    for name in ("strict", "guarded", "action_db"):
         if f"{name}_reward" in frame:
             scoring[name] = _scores(frame, f"{name}_")
     tasks, notes = results.by_task(), list(results.notes)
@@ -231,6 +246,7 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
         "name": results.name,
         "benchmark": results.benchmark,
         "about": dict(results.about),
+        "convention": "every planned trial counts; others' conventions are under `figures`",
         **scores,
         "unresolved_tasks": unresolved,
         **_reliability(tasks),
