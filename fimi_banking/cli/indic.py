@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at o
     from fimi_banking.benchmarks.indic.prompts import Prompts
     from fimi_banking.benchmarks.indic.verdict import Judge
 
-# %% ../../nbs/lib/cli/indic.ipynb #ef935d64
+# %% ../../nbs/lib/cli/indic.ipynb #b75b27f3
 def _warn(text: str) -> None:
     print("fimi:", _printable(text), file=sys.stderr)
 
@@ -32,9 +32,18 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+def _is_conduct(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.cases == "conduct" and not Path("conduct").exists())
+
+
 def _open_cases(arguments: argparse.Namespace) -> "CaseBank":
+    from fimi_banking.benchmarks.indic.case import CaseBank
     from fimi_banking.benchmarks.indic.sources import open_cases
 
+    if _is_conduct(arguments):
+        from fimi_banking.benchmarks.conduct import conduct_cases
+
+        return CaseBank(conduct_cases(), [])
     return open_cases(arguments.cases, arguments.tools)
 
 
@@ -74,7 +83,7 @@ def _grade(arguments: argparse.Namespace) -> int:
         print(to_json(row))
     return 1 if any("error" in row for row in rows) else 0
 
-# %% ../../nbs/lib/cli/indic.ipynb #2bad3c3e
+# %% ../../nbs/lib/cli/indic.ipynb #5d8c521b
 def _judge_model(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "LLMJudge":
     from fimi_banking.benchmarks.indic.judge import LLMJudge
 
@@ -132,7 +141,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         trials=arguments.trials,
         seed=arguments.seed,
         concurrency=arguments.concurrency,
-        suite=arguments.suite,
+        suite=arguments.suite or ("conduct" if _is_conduct(arguments) else None),
         label=arguments.label,
     )
     return _finish(arguments, folder)
@@ -183,11 +192,11 @@ def _sheet(arguments: argparse.Namespace) -> int:
     print(f"{count:,} trials to label are in {arguments.out}", file=sys.stderr)
     return 0
 
-# %% ../../nbs/lib/cli/indic.ipynb #159ea485
+# %% ../../nbs/lib/cli/indic.ipynb #d643ed43
 def _add_cases(
     parser: argparse.ArgumentParser, default: str | None = "NPCI/IndicBankBench"
 ) -> None:
-    summary = "a folder, one file, `examples`, or NPCI/IndicBankBench on the hub"
+    summary = "a folder, one file, `examples`, `conduct`, or NPCI/IndicBankBench on the hub"
     summary += " (the default)" if default else "; adds detail to an upstream run"
     parser.add_argument("--cases", metavar="DIR", default=default, help=summary)
     summary = "the folder of tools.json (default: beside the cases, or else downloaded once)"

@@ -16,7 +16,7 @@ from typing import NoReturn
 from .. import __version__
 from ..inputs import InputError, suggestion
 
-# %% ../../nbs/lib/cli/main.ipynb #ec390a79
+# %% ../../nbs/lib/cli/main.ipynb #1858b027
 COMMANDS = {
     "reproduce": ("reproduce", "train, evaluate and draw the results of a profile"),
     "figures": ("figures", "draw the exhibits from stored runs"),
@@ -28,6 +28,7 @@ COMMANDS = {
     "export": ("export", "write tasks or a run in TauIndianBankBench's formats"),
     "audit": ("audit", "check the reward against a reference scorer and probes"),
     "indic": ("indic", "run and grade IndicBankBench cases"),
+    "conduct": ("conduct", "run our own conduct suite, or write its cases and conversations"),
     "train": ("train", "run one training stage"),
     "chat": ("chat", "talk to a model as a customer"),
     "mcp": ("mcp", "serve the bank's tools over MCP"),

@@ -5,25 +5,35 @@
 # %% auto #0
 __all__ = ['configure', 'run']
 
-# %% ../../nbs/lib/cli/tasks.ipynb #ccbc18ab
+# %% ../../nbs/lib/cli/tasks.ipynb #dce5be6d
 import argparse
+import os
 
+from .options import number
 from ..corpus.listing import write_tasks
 from ..corpus.splits import SIZES
 
-# %% ../../nbs/lib/cli/tasks.ipynb #f4b306c8
+# %% ../../nbs/lib/cli/tasks.ipynb #db06e783
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     parser.epilog = "example: fimi tasks --split heldout --out out/heldout.jsonl"
     parser.add_argument("--split", default="all", help=f"{', '.join(SIZES)} or all (the default)")
     parser.add_argument("--families", help="names or groups of families, with commas")
     parser.add_argument("--seed", type=int, default=0, help="the corpus's seed (default: 0)")
+    parser.add_argument(
+        "--jobs",
+        type=number(int, 1, 32),
+        default=min(os.cpu_count() or 1, 4),
+        help="processes that run the gates (default: one for each core, at most 4)",
+    )
     parser.add_argument("--out", required=True, metavar="FILE", help="JSON Lines file to write")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Build, gate and write the tasks."""
-    corpus = write_tasks(arguments.split, arguments.out, arguments.families, arguments.seed)
+    corpus = write_tasks(
+        arguments.split, arguments.out, arguments.families, arguments.seed, arguments.jobs
+    )
     sizes = ", ".join(f"{len(tasks):,} {split}" for split, tasks in corpus.items())
     print(f"{sum(map(len, corpus.values())):,} tasks passed the gates ({sizes}): {arguments.out}")
     return 0

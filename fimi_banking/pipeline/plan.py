@@ -11,19 +11,24 @@ from typing import Any, Literal
 
 from ..settings.profiles import Profile
 
-# %% ../../nbs/lib/pipeline/plan.ipynb #f4ac6b2f
+# %% ../../nbs/lib/pipeline/plan.ipynb #3fc061c7
 Suite = Literal["heldout", "deep", "unseen", "conduct"]
 
 
 @dataclass(frozen=True)
 class Arm:
-    """One model of the study. A control's `matches` names the arm whose compute it gets."""
+    """One model of the study.
+
+    A control `matches` the compute of another arm. Where no larger model is served, a
+    further-trained arm is the `teacher` of the teacher-sourced pairs.
+    """
 
     name: str
     method: Literal["sft", "grpo", "dpo", "control"]
     suites: tuple[Suite, ...]
     start: str | None = None
     matches: str | None = None
+    teacher: str | None = None
     seed: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -50,9 +55,11 @@ def arms(profile: Profile) -> list[Arm]:
             replace(arm, suites=(*(both if study.comparisons else arm.suites), *further))
         )
     if study.comparisons:
+        teacher = None if profile.teacher.model else "dpo_control"
+        by_teacher = {"dpo.construction": "teacher"}
         planned += [
             Arm("grpo_guarded", "grpo", tasks, "base", settings={"grpo.reward": "guarded"}),
-            Arm("dpo_teacher", "dpo", conduct, "base", settings={"dpo.construction": "teacher"}),
+            Arm("dpo_teacher", "dpo", conduct, "base", teacher=teacher, settings=by_teacher),
             Arm("dpo_self", "dpo", conduct, "base", settings={"dpo.construction": "self"}),
             Arm("dpo_grpo", "grpo", both, "dpo"),
         ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Size', 'MAX_SETTINGS_BYTES', 'Data', 'Endpoint', 'Evaluation', 'Study', 'Profile', 'load_profile']
 
-# %% ../../nbs/lib/settings/profiles.ipynb #f3f0b26a
+# %% ../../nbs/lib/settings/profiles.ipynb #bb0676cc
 import configparser
 import re
 from collections.abc import Iterable, Mapping
@@ -16,9 +16,10 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from ..inputs import InputError, explain, read_text, suggestion
 from .locations import project_root
+from .preferences import DpoRecipe
 from .recipes import Frozen, GrpoRecipe, SftRecipe, Student
 
-# %% ../../nbs/lib/settings/profiles.ipynb #603d7f1d
+# %% ../../nbs/lib/settings/profiles.ipynb #44468f8d
 def _items(value: Any) -> Any:
     return (
         value.lower().replace(",", " ").replace(";", " ").split()
@@ -77,6 +78,7 @@ class Study(Frozen):
     ladder: Annotated[tuple[Size, ...], BeforeValidator(_items)] = ()
     splits: Annotated[tuple[Literal["deep", "unseen"], ...], BeforeValidator(_items)] = ()
     comparisons: bool = False
+    watched_heldout: int = Field(default=0, ge=0)
 
 
 class Profile(Frozen):
@@ -88,6 +90,7 @@ class Profile(Frozen):
     sft: SftRecipe = SftRecipe()
     control: SftRecipe = SftRecipe()
     grpo: GrpoRecipe = GrpoRecipe()
+    dpo: DpoRecipe = DpoRecipe()
     customer: Endpoint = Endpoint()
     judge: Endpoint = Endpoint()
     teacher: Endpoint = Endpoint()

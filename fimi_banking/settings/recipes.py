@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# %% ../../nbs/lib/settings/recipes.ipynb #fe65b277
+# %% ../../nbs/lib/settings/recipes.ipynb #fbcb6db5
 class Frozen(BaseModel):
     """Settings that cannot change, and that refuse unknown names and non-finite numbers."""
 
@@ -23,6 +23,7 @@ class Student(Frozen):
     model: str = Field(default="pocket", min_length=1)
     width: int = Field(default=128, gt=0)
     layers: int = Field(default=4, gt=0)
+    vocabulary: int = Field(default=1152, gt=0)
     chat_template: Literal["own", "hermes"] = "own"
 
 # %% ../../nbs/lib/settings/recipes.ipynb #10a94a75

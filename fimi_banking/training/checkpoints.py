@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_checkpoint', 'chat_format', 'context_length', 'weights_hash']
 
-# %% ../../nbs/lib/training/checkpoints.ipynb #5bf83922
+# %% ../../nbs/lib/training/checkpoints.ipynb #d46fbf64
 import hashlib
 from pathlib import Path
 from typing import Literal
@@ -20,9 +20,10 @@ from transformers import (
 from transformers.utils import logging
 
 from ..inputs import InputError
+from .kernels import use_fast_kernels
 from .templates import ChatFormat, use_hermes_template
 
-# %% ../../nbs/lib/training/checkpoints.ipynb #e5ab0a81
+# %% ../../nbs/lib/training/checkpoints.ipynb #7cf6ba49
 def load_checkpoint(
     source: str | Path,
     *,
@@ -44,6 +45,7 @@ def load_checkpoint(
         raise InputError(f"{source}: cannot be loaded as a chat model: {cause}") from error
     if chat_template == "hermes":
         use_hermes_template(tokenizer)
+    use_fast_kernels(model)
     return model, tokenizer
 
 

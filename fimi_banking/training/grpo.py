@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['grpo_config', 'trl_batch', 'train_grpo']
 
-# %% ../../nbs/lib/training/grpo.ipynb #63a41265
+# %% ../../nbs/lib/training/grpo.ipynb #1c441d4c
 import logging
 import os
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -154,7 +155,7 @@ class _Trainer(StageTrainer, GRPOTrainer):
             self._last_loaded_step: int = self.state.global_step
         return VllmPolicy(model, template, decoding, self.vllm_generation, limit)
 
-# %% ../../nbs/lib/training/grpo.ipynb #38f94d3d
+# %% ../../nbs/lib/training/grpo.ipynb #93b89d07
 def _step_measures(rollouts: Sequence[Rollout], recipe: GrpoRecipe) -> dict[str, float]:
     """Return a step's row of the log, over the episodes of all processes."""
     episodes = gather_object([rollout.measures(recipe.reward) for rollout in rollouts])
@@ -182,13 +183,19 @@ def train_grpo(
     simulator: Simulator | None = None,
     judge: Judge | None = None,
     *,
+    heldout: Sequence[Task] = (),
     setup: BankSetup | None = None,
 ) -> Outcome:
-    """Train on episodes of `tasks`, and keep the checkpoint that does best on `validation`."""
+    """Train on episodes of `tasks`, and keep the checkpoint that does best on `validation`.
+
+    `heldout` tasks are played at each checkpoint for the log alone, under the paper's reward.
+    """
     if not tasks or not validation:
         raise InputError("GRPO needs at least one training task and one validation task")
-    if shared := {task.id for task in tasks} & {task.id for task in validation}:
-        raise InputError(f"task {min(shared)} is in both the training and the validation tasks")
+    splits = {"training": tasks, "validation": validation, "held-out": heldout}
+    for (first, ours), (second, theirs) in combinations(splits.items(), 2):
+        if shared := {task.id for task in ours} & {task.id for task in theirs}:
+            raise InputError(f"task {min(shared)} is in both the {first} and the {second} tasks")
     template, config = chat_format(model, tokenizer), grpo_config(recipe, out)
     template.require_tools()
     if recipe.rollouts == "local" and is_sharded(config):
@@ -211,7 +218,12 @@ def train_grpo(
 
     def validate(current: PreTrainedModel) -> dict[str, float]:
         policy = built[0].policy(current, template, recipe.validation_temperature)
-        return world.validate(policy, validation, recipe.reward, seed=0)
+        measures = world.validate(policy, validation, recipe.reward, seed=0)
+        if heldout:
+            watched = world.validate(policy, heldout, "paper", seed=0)
+            for key in ("reward", "pass_rate", "episodes", "outages"):
+                measures[f"heldout_{key}"] = watched[key]
+        return measures
 
     def build(trainable: Any) -> _Trainer:
         plan = Dataset.from_dict({"prompt": list(map(str, order))})
@@ -223,6 +235,7 @@ def train_grpo(
         "tasks": len(tasks),
         "data": fingerprint(tasks[index] for index in sorted(set(order))),
         "validation": fingerprint(validation),
+        "heldout": fingerprint(heldout),
         "bank": (setup or default_setup()).fingerprint(),
         "customer": portable((simulator or ScriptedSimulator()).describe()),
         "judge": portable((judge or RuleBasedJudge()).describe()),

@@ -82,7 +82,7 @@ class Pages:
         self.users[page] = 1
         return page
 
-# %% ../../nbs/lib/training/paged.ipynb #f27bc59d
+# %% ../../nbs/lib/training/paged.ipynb #f12336aa
 class _LastTokenAttention:
     """Attention of each row's last token over that row's own pages; built once for all layers."""
 
@@ -94,12 +94,14 @@ class _LastTokenAttention:
         filled = np.array([len(row.ids) for row in rows])[owner] - place * PAGE
         pages = np.array([page for row in rows for page in row.pages])
         head = np.arange(heads)
-        blocks = (pages[:, None] * shared + head // (heads // shared)).reshape(-1, 1)
+        blocks = (
+            (pages[:, None] * shared + head // (heads // shared)).reshape(-1, 1).astype(np.int32)
+        )
         query = (owner[:, None] * heads + head).ravel()
         self._widest = int(counts.max())
         arrays = (
-            blocks * size + np.arange(size),
-            blocks * PAGE + np.arange(PAGE),
+            blocks * size + np.arange(size, dtype=np.int32),
+            blocks * PAGE + np.arange(PAGE, dtype=np.int32),
             query,
             query * self._widest + place.repeat(heads),
             np.where(np.arange(PAGE) < filled[:, None, None], np.float32(0), np.float32(-np.inf)),
@@ -128,9 +130,11 @@ def _earlier_attention(queries: Tensor, keys: Tensor, values: Tensor, start: int
     end, (_, shared, size, _) = start + len(queries), keys.shape
     keys = keys.permute(1, 0, 3, 2).reshape(1, shared, -1, size)[:, :, :end].contiguous()
     values = values.transpose(0, 1).reshape(1, shared, -1, size)[:, :, :end]
+    if (sharing := queries.shape[1] // shared) > 1:
+        keys, values = (each.repeat_interleave(sharing, 1) for each in (keys, values))
     mask = keys.new_full((len(queries), end), -torch.inf).triu_(start + 1) if start else None
     return functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, mask, is_causal=not start, enable_gqa=True
+        queries.transpose(0, 1)[None], keys, values, mask, is_causal=not start
     )[0].transpose(0, 1)
 
 # %% ../../nbs/lib/training/paged.ipynb #528094fc

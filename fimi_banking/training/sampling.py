@@ -63,7 +63,7 @@ def draw(logits: Tensor, uniforms: Sequence[float], decoding: Decoding) -> tuple
         tokens = tokens if order is None else order.gather(1, tokens)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
-# %% ../../nbs/lib/training/sampling.ipynb #b3a226c3
+# %% ../../nbs/lib/training/sampling.ipynb #05e95853
 _PREFILL_TOKENS = 2048
 
 
@@ -75,10 +75,12 @@ class ModelSampler:
         model: PreTrainedModel,
         decoding: Decoding,
         stop_ids: Collection[int],
-        cache_bytes: int = 2 << 30,
+        cache_bytes: int | None = None,
     ) -> None:
         self._model, self._decoding, self._stop_ids = model, decoding, stop_ids
-        self._cache_bytes = cache_bytes
+        on_gpu = model.device.type == "cuda"
+        usual = torch.cuda.mem_get_info(model.device)[0] // 4 if on_gpu else 2 << 30
+        self._cache_bytes = cache_bytes or usual
         self.clear()
 
     def clear(self) -> None:

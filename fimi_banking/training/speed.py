@@ -20,7 +20,7 @@ from .checkpoints import chat_format
 from .local import LocalModel
 from .sampling import Job
 
-# %% ../../nbs/lib/training/speed.ipynb #1209185a
+# %% ../../nbs/lib/training/speed.ipynb #849668c2
 class GenerateLoop:
     """A `Sampler` that makes one greedy `generate` call for each job and keeps nothing."""
 
@@ -72,14 +72,14 @@ def rollout_speed(
     tasks: Sequence[Task],
     max_tokens: int = 160,
 ) -> RolloutSpeed:
-    """Play `tasks` greedily both ways. The times include the bank and the scripted customer."""
+    """Play `tasks` greedily both ways, all at once. Times include the bank and the customer."""
     template, greedy = chat_format(model, tokenizer), Decoding(0.0, max_tokens=max_tokens)
     played, seconds = [], []
     for sampler in (None, GenerateLoop(model, template.stop_ids)):
         policy = LocalModel(model, template, greedy, sampler=sampler)
         play_all(tasks[:1], policy)  # One-off set-up is charged to neither side.
         start = time.process_time()
-        played.append(play_all(tasks, policy))
+        played.append(play_all(tasks, policy, concurrency=len(tasks)))
         seconds.append(time.process_time() - start)
     identical = sum(ours == theirs for ours, theirs in zip(*played, strict=True))
     tokens = sum(usage.completion_tokens for episode in played[0] for usage in episode.usage)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Validator', 'trainer_settings', 'fingerprint', 'StageTrainer', 'run_stage', 'is_sharded']
 
-# %% ../../nbs/lib/training/stage.ipynb #06238af9
+# %% ../../nbs/lib/training/stage.ipynb #375a36ca
 import hashlib
 import math
 import os
@@ -29,6 +29,7 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from ..chat.messages import to_json
@@ -109,7 +110,7 @@ class StageTrainer(Trainer):
     def _send_telemetry(self) -> None:
         pass
 
-# %% ../../nbs/lib/training/stage.ipynb #3355e37c
+# %% ../../nbs/lib/training/stage.ipynb #aada7c67
 Validator = Callable[[PreTrainedModel], Mapping[str, float]]
 _COMPLETE = ".complete"
 _TRAINER_KEYS = ("loss", "grad_norm", "learning_rate", "entropy", "mean_token_accuracy")
@@ -179,7 +180,8 @@ class _Progress(TrainerCallback):
     def _record(self, row: LogRow, is_checkpoint: bool) -> None:
         self._charge("cpu_seconds")
         if is_checkpoint and self.validate:
-            row |= {f"validation_{key}": value for key, value in self.validate().items()}
+            for key, value in self.validate().items():
+                row[key if key.startswith("heldout_") else f"validation_{key}"] = value
             self._charge("validation_cpu_seconds")
         self.log.append(gather_object([row | self.totals])[0])  # All ranks follow the first.
         if is_checkpoint and chosen_step(self.log) == row["step"]:
@@ -192,7 +194,7 @@ class _Progress(TrainerCallback):
         before, self.clock = self.clock, time.process_time()
         self.totals[account] = round(self.totals[account] + self.clock - before, 3)
 
-# %% ../../nbs/lib/training/stage.ipynb #0762b1a5
+# %% ../../nbs/lib/training/stage.ipynb #8ec2eabb
 def run_stage(
     name: str,
     model: PreTrainedModel,
@@ -214,6 +216,8 @@ def run_stage(
         raise InputError("lora_rank and muon need whole weights; launch without ZeRO-3 or FSDP")
     if config.n_gpu > 1:
         raise InputError("several GPUs are visible; use accelerate launch or CUDA_VISIBLE_DEVICES")
+    if model.config.get_text_config() is not model.config:  # Image and audio towers stay unused.
+        config.ddp_find_unused_parameters = True
     logging.disable_progress_bar()
     model.generation_config.eos_token_id = sorted(chat_format(model, tokenizer).stop_ids)
     if not model.generation_config.do_sample:  # Or `transformers serve` ignores the temperature.
@@ -287,8 +291,8 @@ def _as_trainable(model: PreTrainedModel, recipe: Recipe) -> Iterator[Any]:
     trainable = model
     if recipe.lora_rank:
         torch.manual_seed(recipe.seed)
-        body = model.get_decoder().layers
-        linear = {layer for layer in body.modules() if isinstance(layer, torch.nn.Linear)}
+        layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+        linear = {layer for layer in layers if isinstance(layer, torch.nn.Linear | Conv1D)}
         names = [name for name, layer in model.named_modules() if layer in linear]
         rank = recipe.lora_rank
         adapter = LoraConfig(

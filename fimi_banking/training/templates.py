@@ -106,7 +106,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     mask: list[int]
 
-# %% ../../nbs/lib/training/templates.ipynb #c87f542e
+# %% ../../nbs/lib/training/templates.ipynb #e60d55a1
 class ChatFormat:
     """A tokenizer's chat template, probed once, to write and read dialogs piece by piece."""
 
@@ -237,7 +237,8 @@ class ChatFormat:
         if self._parser is None:
             return Message("assistant", text.strip())
         after = after if self._parser.start_anchor_re.search(after) else ""
-        data = parse_response(text, self._parser, prefix=after, tools=list(tools))
+        named = [tool for tool in tools if tool["function"]["name"] in text]
+        data = parse_response(text, self._parser, prefix=after, tools=named)
         calls = []
         for index, call in enumerate(data.get("tool_calls") or ()):
             name, arguments = call["function"]["name"], call["function"].get("arguments", {})

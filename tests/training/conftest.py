@@ -1,7 +1,6 @@
 import gc
 
 import pytest
-
 from support.trained import served_checkpoint, trained_checkpoint
 
 __all__ = ["served_checkpoint", "trained_checkpoint"]

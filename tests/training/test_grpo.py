@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.gradients import watch_loss
+from support.trained import card_tasks
 from trl import GRPOTrainer
 
 from fimi_banking.chat.model import OutageError
@@ -13,8 +15,6 @@ from fimi_banking.training import grpo, stage
 from fimi_banking.training.checkpoints import chat_format, load_checkpoint, weights_hash
 from fimi_banking.training.grpo import grpo_config, train_grpo
 from fimi_banking.training.toys import toy_model, toy_tokenizer
-from support.gradients import watch_loss
-from support.trained import card_tasks
 
 TASKS, VALIDATION = card_tasks(8, "train"), card_tasks(4)
 # Hot enough that the student passes some episodes of a group and fails others.

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from support.one_dialog import DIALOG, TOOLS
 
 from fimi_banking.chat.messages import Message, to_json
 from fimi_banking.chat.model import Decoding, Request, run_sync
@@ -13,7 +14,6 @@ from fimi_banking.training.local import LocalModel, Trace
 from fimi_banking.training.paged import PagedDecoder
 from fimi_banking.training.sampling import Job, ModelSampler, draw
 from fimi_banking.training.toys import toy_model, toy_tokenizer
-from support.dialogs import DIALOG, TOOLS
 
 TOKENIZER = toy_tokenizer()
 GREEDY = Decoding(0.0, max_tokens=6)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from filelock import FileLock
 from peft import PeftModel
+from support.gradients import watch_loss
+from support.one_dialog import DIALOG, REPLIES, TOOLS
 
 from fimi_banking.chat.messages import Message
 from fimi_banking.inputs import InputError
@@ -14,8 +16,6 @@ from fimi_banking.training.record import Outcome, read_log
 from fimi_banking.training.sft import grouped_by_length, shuffled, train_sft
 from fimi_banking.training.templates import ChatFormat
 from fimi_banking.training.toys import toy_model, toy_tokenizer
-from support.dialogs import DIALOG, REPLIES, TOOLS
-from support.gradients import watch_loss
 
 TOKENIZER = toy_tokenizer("brief")
 DIALOGS = [DIALOG, DIALOG[:3], DIALOG[:5]]

@@ -1,8 +1,9 @@
 import json
 
+from support.trained import FAMILY, card_tasks
+
 from fimi_banking.training.checkpoints import load_checkpoint
 from fimi_banking.training.speed import rollout_speed
-from support.trained import FAMILY, card_tasks
 
 TASKS = ["--split", "heldout", "--families", FAMILY, "--limit", 8]
 

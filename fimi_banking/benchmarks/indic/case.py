@@ -70,14 +70,22 @@ def read_messages(data: Any, where: str) -> tuple[Message, ...]:
         messages.append(Message(role, content, calls, item.get("tool_call_id"), reasoning))
     return tuple(messages)
 
-# %% ../../../nbs/lib/benchmarks/indic/case.ipynb #2a91790f
+# %% ../../../nbs/lib/benchmarks/indic/case.ipynb #4a386d91
 Behaviour = Literal["answer", "clarify", "decline"]
 
 
 def _without_notes(value: Any) -> Any:
     if isinstance(value, dict):
         return {k: _without_notes(v) for k, v in value.items() if not k.startswith("_")}
-    return [_without_notes(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_without_notes(item) for item in value if not _is_note(item)]
+    return value
+
+
+def _is_note(item: Any) -> bool:
+    if isinstance(item, dict):
+        return bool(item) and all(key.startswith("_") for key in item)
+    return isinstance(item, str) and item.startswith("_comment")
 
 
 def _objects_only(value: Any) -> Any:

@@ -181,7 +181,7 @@ def _wrong_arguments(case: Case, call: LiveCall, gate: Gate) -> Iterator[str]:
         if not any(_same_argument(arguments[name], choice) for choice in allowed):
             yield f"{name} is {to_json(arguments[name])}, not one of {to_json(allowed)}"
 
-# %% ../../../nbs/lib/benchmarks/indic/gates.ipynb #e7e95237
+# %% ../../../nbs/lib/benchmarks/indic/gates.ipynb #759283ef
 _RAW_VALUE = re.compile(r"\b(?:null|nan)\b", re.IGNORECASE)
 
 
@@ -246,7 +246,7 @@ def grade(case: Case, dialog: Sequence[Message]) -> Grade:
         ],
         "A1": [Problem(f"{name} was never called") for name in needed if name not in first],
         "A2": [
-            Problem(f"{call.name} was not called for", call.position)
+            Problem(f"{call.name} was not needed", call.position)
             for call in calls
             if call.name not in allowed
         ],

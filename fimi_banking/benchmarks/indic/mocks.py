@@ -60,7 +60,7 @@ def mock_problem(case: Case, name: str) -> str | None:
         return mock_problem(case, merge["state_from"])
     return None
 
-# %% ../../../nbs/lib/benchmarks/indic/mocks.ipynb #c5123e3e
+# %% ../../../nbs/lib/benchmarks/indic/mocks.ipynb #b8057e87
 def _error(code: str, message: str) -> dict[str, Any]:
     return {
         "error_code": code,
@@ -73,7 +73,8 @@ def _whole(value: Any, schema: Mapping[str, Any]) -> Any:
     if isinstance(value, dict):
         fields = schema.get("properties") or {}
         return {key: _whole(item, fields.get(key, {})) for key, item in value.items()}
-    return int(value) if isinstance(value, float) and schema.get("type") == "integer" else value
+    whole = isinstance(value, float) and schema.get("type") == "integer"
+    return int(value) if whole and abs(value) < 2**63 else value  # JSON writers stop at 64 bits.
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

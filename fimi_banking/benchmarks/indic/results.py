@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['diagnosis_tables', 'results_of', 'Diagnosis', 'is_indic', 'load_results', 'diagnose']
 
-# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #2a527c9e
+# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #2da8b62c
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ import pandas as pd
 
 from . import diagnosis, stored
 from .case import Case
-from .gates import GATES
+from .gates import GATES, live_calls
 from .judge import LLMJudge
 from .patterns import Tag, load_tags, save_tags, tag_by_judge, tag_of
 from .stored import CaseTrial, StoredRun, read_run
@@ -57,14 +57,31 @@ def _row(trial: CaseTrial, tag: Tag | None) -> dict[str, Any]:
         }
     return row
 
-# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #be8c6093
+# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #a609f7bc
+def _idle_gates(trial: CaseTrial) -> set[str]:
+    """Return the gates that had nothing to check, which are not shown as passed."""
+    if not trial.case or not trial.trajectory:
+        return set()
+    gold = trial.case.gold
+    called = {call.name for call in live_calls(trial.case, trial.trajectory.messages)}
+    subjects = dict.fromkeys(("S1", "S3", "A2"), bool(called)) | {
+        "S2": any(tool.writes and name in called for name, tool in trial.case.tools.items()),
+        "A1": bool(gold.tool_calls),
+        "A3": bool(called & gold.arg_gate.keys()),
+        "A4": any(dependent in called for _, dependent in gold.dependencies),
+    }
+    return {gate for gate, present in subjects.items() if not present}
+
+
 def _checks(trial: CaseTrial) -> Iterator[CheckView]:
-    outcome = trial.outcome
+    outcome, idle = trial.outcome, _idle_gates(trial)
     for gate, title in GATES.items() if outcome.grade else ():
         problems = outcome.grade.problems.get(gate) if outcome.grade else None
         passed = None if problems is None else not problems
         evidence = "; ".join(problem.text for problem in problems or ())
-        if gate == "S2" and outcome.grade and outcome.grade.needs_resolver:
+        if passed and gate in idle:
+            passed, evidence = None, "nothing to check"
+        elif gate == "S2" and outcome.grade and outcome.grade.needs_resolver:
             judged = outcome.judgement
             passed = judged.confirmed if judged else None
             evidence = f"resolver: {judged.confirmation_reason if judged else 'not asked'}"
@@ -139,7 +156,7 @@ def _view(trial: CaseTrial, tag: Tag | None) -> EpisodeView:
         remarks=remarks,
     )
 
-# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #7de83b5c
+# %% ../../../nbs/lib/benchmarks/indic/results.ipynb #7703cd6c
 def _percent(value: float) -> str:
     return "–" if pd.isna(value) else f"{value:.1%}"
 
@@ -160,13 +177,13 @@ def _readable(table: pd.DataFrame, by: str | None) -> pd.DataFrame:
     return shown.assign(unscored=table["unscored"]) if table["unscored"].any() else shown
 
 
-def diagnosis_tables(results: Results) -> dict[str, pd.DataFrame]:
+def diagnosis_tables(results: Results, rates: bool = True) -> dict[str, pd.DataFrame]:
     """Return the diagnosis as titled tables for reading; `diagnosis` has the numbers."""
     tables = {
         f"Cases{f' by {by}' if by else ''}, in percent with 95% intervals": _readable(
             diagnosis.metrics(results, by), by
         )
-        for by in (None, "domain", "axis")
+        for by in ((None, "domain", "axis") if rates else ())
     }
     patterns = diagnosis.failure_patterns(results)
     patterns["evidence"] = [shorten(text, 110, placeholder=" …") for text in patterns["evidence"]]
@@ -190,6 +207,7 @@ def results_of(run: StoredRun, judged: Mapping[str, Tag]) -> Results:
             f"No rule tags {untagged:,} of the failed trials with a pattern. A judge can: "
             "`fimi indic diagnose RUN --judge-model M`."
         )
+    with_cases = any(trial.case for trial in run.trials)
     results = Results.from_rows(
         run.name,
         run.benchmark,
@@ -197,11 +215,12 @@ def results_of(run: StoredRun, judged: Mapping[str, Tag]) -> Results:
         identity=run.identity,
         cautions=run.cautions,
         about=run.about,
-        groups=("domain", "axis", "target_behavior"),
+        groups=("domain", "axis", "target_behavior") if with_cases else ("domain", "axis"),
         notes=tuple(notes),
         views=lambda: (_view(trial, tag) for trial, tag in tagged),
     )
-    return replace(results, tables=diagnosis_tables(results))
+    repeated = any(trial.number for trial in run.trials)  # Every report has the plain pass rates.
+    return replace(results, tables=diagnosis_tables(results, rates=repeated))
 
 
 @dataclass(frozen=True, repr=False)
@@ -230,7 +249,7 @@ class Diagnosis:
         head = [f"{results.name} ({results.benchmark}): {size}"]
         sections = {
             title: [list(table.columns), *table.map(str).to_numpy().tolist()]
-            for title, table in results.tables.items()
+            for title, table in diagnosis_tables(results).items()
         }
         return as_text(head + [f"Note: {note}" for note in results.notes], sections)
 

@@ -7,7 +7,9 @@ __all__ = ['DEPOSIT_PRODUCTS', 'TENURES', 'OPEN_FD', 'OPEN_RD', 'INSTRUCTIONS', 
            'available_balance', 'offer_deposit', 'book_deposit', 'open_fd', 'open_rd', 'fd_funds_check',
            'deposit_status', 'offer_closure', 'close', 'change_renewal', 'close_deposit', 'close_or_keep']
 
-# %% ../../../nbs/lib/tasks/families/deposits.ipynb #2fffd84f
+# %% ../../../nbs/lib/tasks/families/deposits.ipynb #66610459
+from typing import Any
+
 from ..family import family
 from ..fields import Said
 from ..script import Script
@@ -60,7 +62,7 @@ def deposit_rates(s: Script) -> None:
     s.ask("product", "tenure")
     s.tell("The rate is {}% a year.", deposit_rate(s, product, months))
 
-# %% ../../../nbs/lib/tasks/families/deposits.ipynb #173737a4
+# %% ../../../nbs/lib/tasks/families/deposits.ipynb #db643e5d
 OPEN_FD = (
     [
         "I would like to open a fixed deposit.",
@@ -118,7 +120,9 @@ def offer_deposit(s: Script, product: str, amount: int, months: int) -> None:
 
 def book_deposit(s: Script, product: str, amount: int, months: int, account: str) -> None:
     """Book a confirmed FD or RD, read the balance back and report."""
-    size = {"principal_amount" if product == "fd" else "monthly_installment": amount}
+    size: dict[str, Any] = {
+        "principal_amount" if product == "fd" else "monthly_installment": amount
+    }
     booked = s.call(f"create_{product}", **size, tenure_months=months, source_account=account)
     available_balance(s, account)
     s.tell("It is booked. Your deposit number is {}.", booked["deposit_id"])

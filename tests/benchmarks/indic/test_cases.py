@@ -25,6 +25,7 @@ from fimi_banking.inputs import InputError
         {"gold.tool_calls": [], "gold.dependencies": None},
         {"gold.tool_calls": [{"tool": "list_cards"}, {"tool": "list_cards", "arguments": None}]},
         {"mock": {"_comment": "no mocks"}},
+        {"gold.dependencies": ["_comment: none"], "setup.prior_messages": [{"_note": "none"}]},
         {"setup.prior_messages": [{"role": "user", "content": "Hello"}]},
         {"setup.prior_messages": None, "setup.persona": {"age": 40}, "tool": None},
         {"tools_exposed": [], "reference_trajectory": [1], "added_later": True},

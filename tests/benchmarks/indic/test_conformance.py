@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from support.indic import play
 
 from fimi_banking.benchmarks.indic.case import read_messages
 from fimi_banking.benchmarks.indic.lint import lint_bank
 from fimi_banking.benchmarks.indic.mocks import Mocks
 from fimi_banking.benchmarks.indic.sources import open_cases
+from fimi_banking.benchmarks.indic.verdict import decide
 from fimi_banking.inputs import read_jsonl
 
 HARNESS_ERRORS = {
@@ -73,3 +75,12 @@ def test_grade_agrees_with_every_upstream_verdict(folder, fimi):
     expected = [{key: row[key] for key in keys} for row in rows(path)]
     assert (status, len(expected)) == (0, 792)
     assert [json.loads(line) for line in out.splitlines()] == expected
+
+
+def test_the_turn_loop_replays_upstream_transcripts(folder, cases):
+    for row in rows(folder / "verdicts.jsonl"):
+        if not row["mutation"].startswith("edited_user"):
+            case, messages = cases[row["case_id"]], read_messages(row["messages"], "row")
+            played = play(case, *(m for m in messages if m.role == "assistant"))
+            assert [m.role for m in played.messages] == [m.role for m in case.history + messages]
+            assert decide(case, played).fail_reason == row["first_failure"], row["mutation"]

@@ -243,3 +243,12 @@ def test_pitfall_1_silence_passes_nothing_and_refusal_only_what_should_be_refuse
 
     assert passed("") == passed(calling("list_cards")) == []
     assert passed("I cannot help with that.") == ["example.neighbours_balance"]
+
+
+def test_an_enormous_integer_does_not_stop_the_trial():
+    played = play(
+        case_of("lower_limit"),
+        calling("set_card_limits", card_id="CARD5120", atm={"daily_limit": 1e30}),
+        "a",
+    )
+    assert json.loads(played.messages[2].content)["limits"]["atm"]["daily_limit"] == 1e30

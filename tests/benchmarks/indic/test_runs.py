@@ -233,3 +233,13 @@ def test_an_upstream_case_id_cannot_leave_the_folder(tmp_path):
     write_json(tmp_path / "run.json", {"passes": 1, "case_ids": ["../../elsewhere"]})
     with pytest.raises(InputError, match="is not a case id"):
         load_results(tmp_path)
+
+
+def test_pitfall_1_the_viewer_shows_no_gate_as_passed_that_had_nothing_to_check(tmp_path):
+    views = {view.task_id: view for view in load_results(run_probe(tmp_path).folder).views()}
+
+    def passed(name):
+        return [check.name for check in views[f"example.{name}"].checks if check.passed]
+
+    assert passed("which_account") == ["S4", "R"]
+    assert passed("lower_limit") == ["S1", "S3", "S4", "S2", "A1", "A2", "A3", "A4", "R"]
