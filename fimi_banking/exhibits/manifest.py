@@ -18,7 +18,7 @@ from .. import __version__
 from .study import Study
 from ..inputs import InputError, read_json, write_atomically
 
-# %% ../../nbs/lib/exhibits/manifest.ipynb #ad0b58f3
+# %% ../../nbs/lib/exhibits/manifest.ipynb #97bc5db2
 FORMAT, VERSION, NAME = "fimi-exhibits", 1, "manifest.json"
 
 
@@ -62,8 +62,12 @@ def manifest_of(study: Study, drawn: Mapping[Path, Path], out: Path) -> dict[str
         run.name: {"arm": run.arm, "suite": run.suite, "sha256": run.digest} for run in study.runs
     }
     return {
-        **{"format": FORMAT, "version": VERSION, "fimi_banking": __version__},
-        **{"runs": runs, "left_out": study.left_out, "records": _records(study.folder)},
+        "format": FORMAT,
+        "version": VERSION,
+        "fimi_banking": __version__,
+        "runs": runs,
+        "left_out": study.left_out,
+        "records": _records(study.folder),
         "exhibits": dict(sorted(exhibits.items())),
     }
 
