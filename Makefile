@@ -40,12 +40,11 @@ lint: $(READY)
 	$(BIN)/mypy
 
 unit: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --durations 10
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m 'not smoke'
 
 # The papermill notebooks run in `smoke`; these are all the others.
 notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|experiments|paper)'
 
 smoke: $(READY)
-	rm -rf out/test-smoke
-	$(BIN)/fimi reproduce --profile smoke --out out/test-smoke
+	$(BIN)/pytest --quiet tests/pipeline/test_smoke.py

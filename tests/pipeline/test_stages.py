@@ -1,0 +1,101 @@
+import json
+import threading
+
+import nbformat
+import pytest
+from filelock import FileLock
+
+from fimi_banking.inputs import InputError
+from fimi_banking.pipeline.notebooks import execute
+from fimi_banking.pipeline.plan import arms
+from fimi_banking.pipeline.reproduce import stages
+from fimi_banking.pipeline.schedule import Stage, run_stages
+from fimi_banking.pipeline.workspace import Workspace
+from fimi_banking.settings.profiles import load_profile
+
+PROFILES = ["smoke", "quick", "laptop", "paper"]
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_each_stage_comes_after_those_it_needs(tmp_path, name):
+    workspace, earlier = Workspace.create(tmp_path, load_profile(name)), set()
+    for stage in stages(workspace):
+        assert earlier.issuperset(stage.needs) and stage.name not in earlier
+        earlier.add(stage.name)
+    for arm in arms(workspace.profile):
+        assert workspace.arm(arm.name)[0] == arm
+        assert f"evaluate {arm.name}" in earlier
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_each_headline_gain_has_a_control_on_the_same_suites(name):
+    planned = arms(load_profile(name))
+    controls = {arm.matches: arm for arm in planned if arm.matches}
+    for arm in planned:
+        if arm.name.partition("_seed")[0] in ("grpo", "dpo"):
+            assert (controls[arm.name].suites, controls[arm.name].start) == (arm.suites, arm.start)
+
+
+def test_independent_stages_run_side_by_side():
+    both, order = threading.Barrier(2, timeout=30), []
+    last = Stage("last", lambda: order.append(both.broken), ("a", "b"))
+    run_stages([last, Stage("a", both.wait), Stage("b", both.wait)], workers=2)
+    assert order == [False]
+
+
+def test_a_workspace_follows_a_moved_server_but_not_another_model(tmp_path):
+    Workspace.create(tmp_path, load_profile("paper"))
+    Workspace.create(tmp_path, load_profile("paper", ["judge.url=http://127.0.0.1:9/v1"]))
+    with pytest.raises(InputError, match=r"judge\.model"):
+        Workspace.create(tmp_path, load_profile("paper", ["judge.model=other"]))
+    assert Workspace.open(tmp_path).profile.judge.url == "http://127.0.0.1:9/v1"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("[]", "not the profile"), ('{"version": 99, "name": "x", "settings": {}}', "newer")],
+)
+def test_a_foreign_profile_record_is_refused(tmp_path, content, cause):
+    (tmp_path / "profile.json").write_text(content)
+    with pytest.raises(InputError, match=cause):
+        Workspace.open(tmp_path)
+
+
+def test_reproduce_leaves_other_peoples_folders_alone(fimi, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    result = fimi("reproduce", "--profile", "smoke", "--out", tmp_path)
+    assert result.status == 2 and "holds other files" in result.err
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_second_reproduction_in_one_folder_is_refused(fimi, tmp_path):
+    with FileLock(tmp_path / ".lock"):
+        result = fimi("reproduce", "--profile", "smoke", "--out", tmp_path)
+    assert result.status == 2 and "another reproduction" in result.err
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    cells = [
+        nbformat.v4.new_code_cell('trials = 1\nout = ""', metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell(
+            "import json, pathlib\npathlib.Path(out).write_text(str(trials))"
+        ),
+    ]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "python3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "in.ipynb")
+    return tmp_path / "in.ipynb"
+
+
+def test_pitfall_11_a_parameter_arrives_as_given(notebook, tmp_path):
+    saved = tmp_path / 'a "quoted" name.json'
+    execute(notebook, tmp_path / "out.ipynb", {"trials": 3, "out": saved})
+    assert json.loads(saved.read_text()) == 3
+
+
+def test_pitfall_11_an_unknown_parameter_or_a_lost_tag_is_an_error(notebook, tmp_path):
+    with pytest.raises(InputError, match=r"no parameter 'trails'.*trials"):
+        execute(notebook, tmp_path / "out.ipynb", {"trails": 3})
+    notebook.write_text(notebook.read_text().replace('"parameters"', ""))
+    with pytest.raises(InputError, match="no cell is tagged"):
+        execute(notebook, tmp_path / "out.ipynb", {"trials": 3})
