@@ -20,7 +20,7 @@ from .checkpoints import chat_format
 from .local import LocalModel
 from .sampling import Job
 
-# %% ../../nbs/lib/training/speed.ipynb #849668c2
+# %% ../../nbs/lib/training/speed.ipynb #8312b853
 class GenerateLoop:
     """A `Sampler` that makes one greedy `generate` call for each job and keeps nothing."""
 
@@ -56,6 +56,7 @@ class RolloutSpeed(NamedTuple):
 
     episodes: int
     identical: int
+    turns: int
     sampled_tokens: int
     seconds: float
     baseline_seconds: float
@@ -75,12 +76,17 @@ def rollout_speed(
     """Play `tasks` greedily both ways, all at once. Times include the bank and the customer."""
     template, greedy = chat_format(model, tokenizer), Decoding(0.0, max_tokens=max_tokens)
     played, seconds = [], []
-    for sampler in (None, GenerateLoop(model, template.stop_ids)):
-        policy = LocalModel(model, template, greedy, sampler=sampler)
-        play_all(tasks[:1], policy)  # One-off set-up is charged to neither side.
-        start = time.process_time()
-        played.append(play_all(tasks, policy, concurrency=len(tasks)))
-        seconds.append(time.process_time() - start)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Threads that spin while they wait would count as CPU time.
+    try:
+        for sampler in (None, GenerateLoop(model, template.stop_ids)):
+            policy = LocalModel(model, template, greedy, sampler=sampler)
+            play_all(tasks[:1], policy)  # One-off set-up is charged to neither side.
+            start = time.process_time()
+            played.append(play_all(tasks, policy, concurrency=len(tasks)))
+            seconds.append(time.process_time() - start)
+    finally:
+        torch.set_num_threads(threads)
     identical = sum(ours == theirs for ours, theirs in zip(*played, strict=True))
-    tokens = sum(usage.completion_tokens for episode in played[0] for usage in episode.usage)
-    return RolloutSpeed(len(tasks), identical, tokens, *seconds)
+    turns = [usage.completion_tokens for episode in played[0] for usage in episode.usage]
+    return RolloutSpeed(len(tasks), identical, len(turns), sum(turns), *seconds)
