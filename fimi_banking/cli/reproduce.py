@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['configure', 'run']
 
-# %% ../../nbs/lib/cli/reproduce.ipynb #6e1b7ab3
+# %% ../../nbs/lib/cli/reproduce.ipynb #75806f60
 import argparse
 from pathlib import Path
 
 from .options import number
-from .profile_options import add_profile_options, open_profile
+from .profile_options import add_profile_options, open_profile, show_findings
 
-# %% ../../nbs/lib/cli/reproduce.ipynb #f3a45520
+# %% ../../nbs/lib/cli/reproduce.ipynb #0aa07abb
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     parser.epilog = "example: fimi reproduce --profile quick --set grpo.reward=guarded"
@@ -23,11 +23,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run or resume the profile, and print its headline."""
+    profile = open_profile(arguments)
+    out = Path(arguments.out or Path("out", profile.name))
+    if arguments.dry_run:
+        from fimi_banking.pipeline.readiness import study_findings
+
+        return show_findings(study_findings(profile, out))
+
     from fimi_banking.pipeline.headline import headline
     from fimi_banking.pipeline.reproduce import reproduce
 
-    profile = open_profile(arguments)
-    workspace = reproduce(profile, arguments.out or Path("out", profile.name), arguments.jobs)
+    workspace = reproduce(profile, out, arguments.jobs)
     print(headline(workspace.runs))
     print(f"\nExhibits: {workspace.exhibits}\nStart at: {workspace.exhibits / 'report.html'}")
     return 0

@@ -16,7 +16,7 @@ from ..inputs import InputError, read_json, suggestion, write_atomically
 from .plan import Arm, arms
 from ..settings.profiles import Profile, load_profile
 
-# %% ../../nbs/lib/pipeline/workspace.ipynb #05dd9d8b
+# %% ../../nbs/lib/pipeline/workspace.ipynb #06ce9648
 VERSION = 1
 _FREE = (".url", ".key_variable", ".concurrency", ".vllm_url")
 
@@ -29,9 +29,9 @@ class Workspace:
     profile: Profile
 
     @classmethod
-    def create(cls, folder: str | Path, profile: Profile) -> Self:
-        """Start a workspace, or continue the one that has these settings."""
-        folder, settings = Path(folder), profile.flat()
+    def check(cls, folder: Path, profile: Profile) -> None:
+        """Raise unless the folder is new, empty, or a workspace with these settings."""
+        settings = profile.flat()
         if (folder / "profile.json").exists():
             for key, value in cls.open(folder).profile.flat().items():
                 if settings[key] != value and not key.endswith(_FREE):
@@ -39,9 +39,14 @@ class Workspace:
                         f"{folder}: was started with {key} = {value}, not {settings[key]};"
                         " choose another --out, or delete the folder"
                     )
-        elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        elif folder.is_file() or any(path.name != "profile.json" for path in folder.glob("[!.]*")):
             raise InputError(f"{folder}: holds other files; choose a new or empty folder")
-        stored = {"version": VERSION, "name": profile.name, "settings": settings}
+
+    @classmethod
+    def create(cls, folder: str | Path, profile: Profile) -> Self:
+        """Start a workspace, or continue the one that has these settings."""
+        cls.check(folder := Path(folder), profile)
+        stored = {"version": VERSION, "name": profile.name, "settings": profile.flat()}
         write_atomically(folder / "profile.json", orjson.dumps(stored, option=orjson.OPT_INDENT_2))
         return cls(folder, profile)
 

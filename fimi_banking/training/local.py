@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trace', 'LocalModel']
 
-# %% ../../nbs/lib/training/local.ipynb #28eabd22
+# %% ../../nbs/lib/training/local.ipynb #5073fad1
 import asyncio
 import hashlib
 import random
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -21,6 +21,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..chat.messages import Message
 from ..chat.model import Decoding, Reply, Request
 from ..chat.trajectory import Usage
+from ..settings.recipes import Template
 from fimi_banking.training.checkpoints import (
     chat_format,
     context_length,
@@ -71,7 +72,7 @@ def _same(ours: Message, theirs: Message) -> bool:
         == [(call.name, call.arguments) for call in theirs.tool_calls]
     )
 
-# %% ../../nbs/lib/training/local.ipynb #750d7688
+# %% ../../nbs/lib/training/local.ipynb #b44c4933
 class LocalModel:
     """A `transformers` checkpoint behind the `Model` protocol.
 
@@ -106,7 +107,7 @@ class LocalModel:
         source: str | Path,
         decoding: Decoding = Decoding(),  # noqa: B008
         *,
-        chat_template: Literal["own", "hermes"] = "own",
+        chat_template: Template = "own",
     ) -> Self:
         """Load a folder or a Hub id, on a GPU if there is one."""
         on_gpu = torch.cuda.is_available()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Validator', 'trainer_settings', 'fingerprint', 'StageTrainer', 'run_stage', 'is_sharded']
 
-# %% ../../nbs/lib/training/stage.ipynb #375a36ca
+# %% ../../nbs/lib/training/stage.ipynb #b8a087ad
 import hashlib
 import math
 import os
@@ -13,6 +13,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
+from trl.models.utils import unwrap_model_for_generation
 
 from ..chat.messages import to_json
 from ..inputs import InputError, write_atomically
@@ -48,7 +50,7 @@ from fimi_banking.training.record import (
     write_manifest,
 )
 
-# %% ../../nbs/lib/training/stage.ipynb #c6d651f9
+# %% ../../nbs/lib/training/stage.ipynb #183b23ab
 def trainer_settings(
     recipe: Recipe, out: str | Path, batch: int, processes: int | None = None
 ) -> dict[str, Any]:
@@ -73,6 +75,7 @@ def trainer_settings(
         "activation_checkpointing": recipe.activation_checkpointing,
         "use_cpu": not torch.cuda.is_available(),
         "dataloader_pin_memory": False,
+        "ddp_timeout": 6 * 3600,  # A process may wait long for another's episodes.
         "seed": recipe.seed,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
@@ -194,7 +197,7 @@ class _Progress(TrainerCallback):
         before, self.clock = self.clock, time.process_time()
         self.totals[account] = round(self.totals[account] + self.clock - before, 3)
 
-# %% ../../nbs/lib/training/stage.ipynb #8ec2eabb
+# %% ../../nbs/lib/training/stage.ipynb #cca6e8bd
 def run_stage(
     name: str,
     model: PreTrainedModel,
@@ -238,7 +241,9 @@ def run_stage(
             trainer = build(trainable)
             use_plain_head(model, getattr(config, "temperature", 1.0))
             trainer.recipe, trainer.measures = recipe, {}
-            progress = _Progress(name, trainer, (lambda: validate(model)) if validate else None)
+            progress = _Progress(
+                name, trainer, validate and partial(_validate, trainer, validate, model)
+            )
             trainer.remove_callback(PrinterCallback)
             trainer.add_callback(progress)
             state.wait_for_everyone()
@@ -259,6 +264,16 @@ def run_stage(
             shutil.rmtree(progress.checkpoints)
         state.wait_for_everyone()
     return Outcome.load(out)
+
+
+def _validate(
+    trainer: StageTrainer, validate: Validator, model: PreTrainedModel
+) -> Mapping[str, float]:
+    """Validate on whole weights: with shards, every process would need equally long episodes."""
+    if not is_sharded(trainer.args) or getattr(trainer.args, "use_vllm", False):
+        return validate(model)
+    with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator):
+        return validate(model)
 
 
 def is_sharded(config: Any) -> bool:

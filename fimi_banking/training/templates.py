@@ -46,7 +46,7 @@ def template_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
         converted.append(data)
     return converted
 
-# %% ../../nbs/lib/training/templates.ipynb #ebddac97
+# %% ../../nbs/lib/training/templates.ipynb #3c7a1d3c
 OMITS_SCHEMAS = "{# tool schemas are omitted by design #}"
 
 HERMES_RESPONSE = {
@@ -65,12 +65,13 @@ HERMES_RESPONSE = {
 }
 
 
-def use_hermes_template(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Give a ChatML tokenizer a template that shows tools, calls and results."""
+def use_hermes_template(tokenizer: PreTrainedTokenizerBase, *, compact: bool = False) -> None:
+    """Give a ChatML tokenizer a template for tools. A `compact` one hides schemas and policy."""
     if "<|im_end|>" not in tokenizer.get_added_vocab():
         raise InputError("chat_template: hermes needs a tokenizer that has the token <|im_end|>")
-    source = files("fimi_banking") / "data" / "templates" / "hermes.jinja"
-    tokenizer.chat_template = source.read_text(encoding="utf-8")
+    folder = files("fimi_banking") / "data" / "templates"
+    names = ("compact.jinja", "hermes.jinja") if compact else ("hermes.jinja",)
+    tokenizer.chat_template = "".join((folder / name).read_text("utf-8") for name in names)
     tokenizer.response_template = HERMES_RESPONSE
 
 # %% ../../nbs/lib/training/templates.ipynb #c5e18d7a
