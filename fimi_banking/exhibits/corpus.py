@@ -13,7 +13,7 @@ from typing import Any
 
 from ..tasks.task import Task
 
-# %% ../../nbs/lib/exhibits/corpus.ipynb #3fddceac
+# %% ../../nbs/lib/exhibits/corpus.ipynb #15e377ab
 def _tally(values: Iterable[object]) -> dict[str, int]:
     return dict(sorted(Counter(map(str, values)).items()))
 
@@ -33,9 +33,10 @@ def _counts(tasks: Sequence[Task]) -> dict[str, Any]:
 
 
 def summarise_corpus(corpus: Mapping[str, Sequence[Task]]) -> dict[str, Any]:
-    """Return, as JSON data, what Tables 1 and 10 and Figures 4 and 5 show of a corpus."""
+    """Return, as JSON data, what Tables 1 and 10 and Figure 5 show of a corpus."""
     tasks = [task for part in corpus.values() for task in part]
-    digest, members = hashlib.sha256(), {}
+    digest = hashlib.sha256()
+    members: dict[str, Task] = {}
     for task in tasks:
         digest.update(task.to_json().encode())
         members.setdefault(task.family, task)
@@ -49,5 +50,4 @@ def summarise_corpus(corpus: Mapping[str, Sequence[Task]]) -> dict[str, Any]:
         "all": _counts(tasks),
         "splits": {name: _counts(part) for name, part in corpus.items()},
         "families": families,
-        "example": members.get("open_fd", tasks[0]).to_dict(),
     }

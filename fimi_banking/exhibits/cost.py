@@ -82,11 +82,15 @@ def table_16(study: Study) -> Exhibit:
     )
     return study.exhibit("table_16_dialog_behaviour", "Dialog behaviour", text, panels)
 
-# %% ../../nbs/lib/exhibits/cost.ipynb #8b5691cf
+# %% ../../nbs/lib/exhibits/cost.ipynb #7ac9a398
 _PUBLISHED = {
-    **{"active_params_b": "active parameters (billions)", "reward": "reward"},
-    **{"agent_turns": "agent turns", "generated_tokens": "generated tokens"},
-    **{"tool_calls": "tool calls", "decode_pflop": "decode PFLOP", "total_pflop": "total PFLOP"},
+    "active_params_b": "active parameters (billions)",
+    "reward": "reward",
+    "agent_turns": "agent turns",
+    "generated_tokens": "generated tokens",
+    "tool_calls": "tool calls",
+    "decode_pflop": "decode PFLOP",
+    "total_pflop": "total PFLOP",
 }
 
 

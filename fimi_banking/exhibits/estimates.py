@@ -20,7 +20,7 @@ from .tables import Cell, Value
 from ..stats.intervals import Estimate, bootstrap_mean, wilson
 from ..stats.passes import Floats
 
-# %% ../../nbs/lib/exhibits/estimates.ipynb #c834830f
+# %% ../../nbs/lib/exhibits/estimates.ipynb #c7e38360
 class Part(NamedTuple):
     """The tasks whose `column` matches a pattern in full; by default, all of them."""
 
@@ -54,7 +54,7 @@ def style_of(column: str) -> str:
 
 
 def mean_of(scores: pd.Series, style: str, families: pd.Series | None = None) -> Value:
-    """Return the mean of per-task scores; Wilson's interval if they are a rate of zeros and ones."""
+    """Return the mean of per-task scores; Wilson's interval if all are zero or one."""
     if "+" not in style and scores.isin((0, 1)).all() and len(scores):
         found = wilson(int(scores.sum()), len(scores))
     else:

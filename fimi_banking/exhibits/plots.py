@@ -21,16 +21,25 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from .tables import Panel, Value
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #2135fec6
+# %% ../../nbs/lib/exhibits/plots.ipynb #338e7b24
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = "osD^vPX"
 INK, MUTED, SAND = "#1d2330", "#5f6675", "#f1eee6"
 WIDTH = 10.0
 _STYLE = {
-    **{"font.size": 9, "legend.fontsize": 8.5, "legend.frameon": False, "text.color": INK},
-    **{"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": MUTED},
-    **{"axes.axisbelow": True, "grid.color": "#d9d9d9", "grid.linewidth": 0.6},
-    **{"text.parse_math": False, "pdf.fonttype": 42, "hatch.linewidth": 0.5},
+    "font.size": 9,
+    "legend.fontsize": 8.5,
+    "legend.frameon": False,
+    "text.color": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.axisbelow": True,
+    "grid.color": "#d9d9d9",
+    "grid.linewidth": 0.6,
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "hatch.linewidth": 0.5,
 }
 
 
@@ -114,9 +123,14 @@ def spans(values: Sequence[Value]) -> list[list[float]]:
     reach = np.array([[v.value - v.low for v in values], [v.high - v.value for v in values]])
     return [list(side) for side in np.nan_to_num(reach).clip(0)]
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #2fb6d1fb
+# %% ../../nbs/lib/exhibits/plots.ipynb #ab45f631
 def _series(panel: Panel, columns: Sequence[str]) -> dict[str, list[Value]]:
     return {c: panel.values(c) for c in columns or panel.columns[1:] if c in panel.columns}
+
+
+def _place(name: str, panel: Panel, columns: Sequence[str]) -> int:
+    """Return a series' place among those asked for, so that it always has one colour."""
+    return list(columns or panel.columns[1:]).index(name)
 
 
 def _rows_down(axes: Axes, panel: Panel, label: str, series: dict[str, list[Value]]) -> None:
@@ -138,13 +152,14 @@ def _bar_style(index: int, panel: Panel) -> dict[str, Any]:
 def dots(
     label: str, columns: Sequence[str] = (), limits: tuple[float, float] | None = None
 ) -> Plot:
-    """Return a plot of values and intervals. Without `limits` they are changes, and zero is ruled."""
+    """Return a plot of values and intervals. Without `limits`, zero is ruled."""
 
     def plot(axes: Axes, panel: Panel) -> None:
         series = _series(panel, columns)
         for index, (name, values) in enumerate(series.items()):
             heights = np.arange(len(values)) + (index - (len(series) - 1) / 2) * 0.6 / len(series)
-            look = series_style(index, panel) | {"linestyle": "", "elinewidth": 1.1}
+            look = series_style(_place(name, panel, columns), panel)
+            look |= {"linestyle": "", "elinewidth": 1.1}
             axes.errorbar(
                 [v.value for v in values], heights, xerr=spans(values), label=name, **look
             )

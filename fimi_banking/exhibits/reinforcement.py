@@ -29,7 +29,7 @@ from .study import QUICK, Study, measured, origin
 from .tables import Cell, Panel, Value
 from ..stats.intervals import wilson
 
-# %% ../../nbs/lib/exhibits/reinforcement.ipynb #12f4a072
+# %% ../../nbs/lib/exhibits/reinforcement.ipynb #a36fdeb4
 HEADLINE = ("base", "grpo", "control")
 CONTROL = "The control spends the same compute on more supervised training."
 
@@ -40,7 +40,13 @@ def scores(run: Evidence) -> dict[str, Cell]:
     return {**overall, **{name: level(run, "passed", part) for name, part in SIDES.items()}}
 
 
-def gains(study: Study, pairs: Sequence[tuple[str, str]], suite: str, command: str) -> Panel:
+def gains(
+    study: Study,
+    pairs: Sequence[tuple[str, str]],
+    suite: str,
+    command: str,
+    what: str = "paired changes",
+) -> Panel:
     """Return the paired changes between pairs of arms, each the second minus the first."""
     found = [p for a, b in pairs if (p := paired(study.get(a, suite), study.get(b, suite)))]
     rows: list[dict[str, Cell]] = [
@@ -53,7 +59,7 @@ def gains(study: Study, pairs: Sequence[tuple[str, str]], suite: str, command: s
         for before, after in found
     ]
     rows = with_holm(rows, [p_value(*pair, "passed") for pair in found])
-    return measured([run for pair in found for run in pair], rows, "paired changes", command)
+    return measured([run for pair in found for run in pair], rows, what, command)
 
 
 def grpo_gains(study: Study) -> Exhibit:
@@ -114,12 +120,14 @@ def table_19(study: Study) -> Exhibit:
     text = f"A learnable task is passed in some trials and failed in others. {CONTROL}"
     return study.exhibit("table_19_band_migration", "The band before and after GRPO", text, panels)
 
-# %% ../../nbs/lib/exhibits/reinforcement.ipynb #f2cdad2d
+# %% ../../nbs/lib/exhibits/reinforcement.ipynb #d2459f89
 _CURVES = {
     "train reward": ("reward", ".3f"),
     "train pass rate": ("pass_rate", ".3f"),
     "validation reward": ("validation_reward", ".3f"),
     "validation pass rate": ("validation_pass_rate", ".3f"),
+    "held-out reward": ("heldout_reward", ".3f"),
+    "held-out pass rate": ("heldout_pass_rate", ".3f"),
     "all-fail groups": ("all_fail_share", ".1%"),
     "tokens per episode": ("tokens_per_episode", ",.0f"),
 }
@@ -157,7 +165,8 @@ def figure_10(study: Study) -> Exhibit:
     """Return the four series of GRPO's training, against the step."""
     run = study.get("grpo")
     rows: list[dict[str, Cell]] = [
-        {"step": row["step"]} | {name: logged(row, *how) for name, how in _CURVES.items()}
+        {"step": row["step"]}
+        | {name: value for name, how in _CURVES.items() if (value := logged(row, *how))}
         for row in (run.training.get("log", ()) if run else ())
     ]
     paper, ours = _published_curves(), measured([run], rows, "training log")
@@ -165,17 +174,22 @@ def figure_10(study: Study) -> Exhibit:
         ours = replace(ours, about=origin([run]))
     drawn = [
         plots.curves("on training tasks", ["train reward", "train pass rate"]),
-        plots.curves("at checkpoints", ["validation reward", "validation pass rate"]),
+        plots.curves(
+            "at checkpoints",
+            [name for name in _CURVES if name.startswith(("validation", "held-out"))],
+        ),
         plots.curves("share of groups (%)", ["all-fail groups"]),
         plots.curves("generated tokens", ["tokens per episode"]),
     ]
     theirs = [drawn[0], plots.curves("at checkpoints", ["held-out reward"]), *drawn[2:]]
     cells = [[(paper, plot) for plot in theirs], [(ours, p) for p in drawn[: 4 if rows else 1]]]
     text = (
-        "Training series are each step's own batch, as logged. The band is Wilson's interval for"
-        " the validation pass rate. Dotted lines only join the published points."
+        "Training series are each step's own batch, as logged. A band is Wilson's interval for a"
+        " checkpoint's pass rate. Held-out scores, where logged, chose nothing. Training and"
+        " validation use the reward being trained on, and held-out scores the set-based one."
+        " Dotted lines only join the published points."
     )
     if run and (best := run.notes.get("training", {}).get("best_step")) is not None:
         text += f" Validation chose step {best}."
-    figure = plots.figure_of(cells, 3.1)
+    figure = plots.figure_of(cells, 3.4)
     return study.exhibit("figure_10_training", "GRPO, step by step", text, [paper, ours], figure)

@@ -57,7 +57,7 @@ def measured(
     names = tuple(dict.fromkeys(run.name for run in used))
     return Panel("measured", f"{what} ({origin(used)}; {suites})", body, names)
 
-# %% ../../nbs/lib/exhibits/study.ipynb #f4652d65
+# %% ../../nbs/lib/exhibits/study.ipynb #fb9ee2f7
 MAX_RUNS = 500
 _ARMS = (
     *("base", "grpo", "control", "grpo_guarded"),
@@ -162,7 +162,7 @@ class Study:
         for suite in dict.fromkeys(run.suite for run in runs):
             first, *rest = (run for run in runs if run.suite == suite)
             if unlike := [r.name for r in rest if r.results.identity != first.results.identity]:
-                yield f"Tasks, customer or judge differ between {first.name} and {', '.join(unlike)}."
+                yield f"{first.name} differs in tasks, customer or judge from {', '.join(unlike)}."
         for run in runs:
             if count := run.results.incomplete:
                 share = f"{count:,} of {run.results.planned:,} trials"

@@ -154,7 +154,7 @@ def to_csv(panels: Sequence[Panel]) -> str:
     header = ["source", "about", "row", "column", "value", "ci_low", "ci_high", "n", "text"]
     return csv_text([header, *(line for panel in panels for line in _csv_lines(panel))])
 
-# %% ../../nbs/lib/exhibits/tables.ipynb #ccc73606
+# %% ../../nbs/lib/exhibits/tables.ipynb #3748653e
 def markdown_text(text: str) -> str:
     """Return text that Markdown shows as it is."""
     special = r"[\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]"
@@ -175,14 +175,16 @@ def to_markdown(panels: Sequence[Panel]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"},
-    **{"−": "$-$", "–": "--", "×": r"$\times$", "→": r"$\to$", "≤": r"$\le$", "≥": r"$\ge$"},
-    **{"κ": r"$\kappa$", "β": r"$\beta$", "τ": r"$\tau$", "²": "$^2$", "±": r"$\pm$"},
-    **{"₹": r"Rs.\,", "…": r"\dots{}", "§": r"\S{}"},
-}
+_SYMBOLS = {"×": "times", "→": "to", "≤": "le", "≥": "ge", "±": "pm", "Σ": "Sigma"}
+_GREEK = {"κ": "kappa", "β": "beta", "τ": "tau"}
+_LATEX = (
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {character: f"$\\{name}$" for character, name in (_SYMBOLS | _GREEK).items()}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
+    | {"−": "$-$", "–": "--", "²": "$^2$", "₹": r"Rs.\,", "…": r"\dots{}", "§": r"\S{}"}
+    | {"“": "``", "”": "''", "’": "'", "·": r"$\cdot$", "≈": r"$\approx$"}
+)
 
 
 def latex_text(text: str) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXECUTED', 'draw']
 
-# %% ../../nbs/lib/pipeline/figures.ipynb #840dc245
+# %% ../../nbs/lib/pipeline/figures.ipynb #0ae3b7d7
 import os
 import shutil
 import subprocess
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..exhibits.manifest import earlier_files, manifest_of, write_manifest
+from ..exhibits.report import report
 from ..exhibits.study import Study
 from ..inputs import InputError
 from .notebooks import execute
@@ -61,7 +62,7 @@ def _scoring(study: Study, scores: Path, jobs: int) -> list[Stage]:
         for index in range(count)
     ]
 
-# %% ../../nbs/lib/pipeline/figures.ipynb #bcd1716b
+# %% ../../nbs/lib/pipeline/figures.ipynb #e4bd1fd8
 EXECUTED = "executed"
 
 
@@ -98,9 +99,11 @@ def draw(runs: str | Path, out: str | Path, jobs: int | None = None) -> dict[str
             stages.append(Stage(source.stem, run, scored))
         run_stages(stages, jobs)
         staged.mkdir()
+        study = Study.load(runs, scores)
+        page = report(study, drawn.glob("*/*.json"))
+        (staged / "report.html").write_text(page, "utf-8", newline="\n")
         manifest = manifest_of(study, {source: drawn / source.stem for source in sources}, staged)
         write_manifest(manifest, staged)
         _install(staged, out, earlier)
-        if sources:
-            shutil.copytree(Path(name, EXECUTED), out / EXECUTED, dirs_exist_ok=True)
+        shutil.copytree(Path(name, EXECUTED), out / EXECUTED, dirs_exist_ok=True)
     return manifest
