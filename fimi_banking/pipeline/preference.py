@@ -6,7 +6,8 @@
 __all__ = ['preference_conversations', 'preference_dialogs', 'Attempt', 'attempts', 'conduct_measures', 'conduct_validator',
            'chosen_source', 'pairs_folder', 'train_preferences']
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #72148e70
+# %% ../../nbs/lib/pipeline/preference.ipynb #67bf637e
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +20,8 @@ from ..benchmarks.indic.rules import behaviour_of, judge_by_rule
 from ..benchmarks.indic.verdict import decide
 from ..chat.model import Decoding, Model, derive_seed
 from ..corpus.conduct.conversations import Conversation, conversations
+from ..corpus.conduct.leaks import find_leaks
+from ..corpus.conduct.scenarios import SUITE_SIZES, draw_scenarios
 from ..corpus.conduct.scene import UNSEEN_TOOLS, is_refusal_axis
 from ..inputs import InputError
 from . import cast
@@ -30,11 +33,21 @@ if TYPE_CHECKING:
     from fimi_banking.training.record import Outcome
     from fimi_banking.training.stage import Validator
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #a517adef
+# %% ../../nbs/lib/pipeline/preference.ipynb #c85469d6
+_logger = logging.getLogger(__name__)
+
+
 def preference_conversations(profile: Profile) -> list[Conversation]:
-    """Return the reference conversations from which pairs are built."""
+    """Return the conversations from which pairs are built, without any that overlap the suite."""
     seed = derive_seed("preferences", profile.data.seed)
-    return conversations(profile.dpo.conversations, families=profile.data.families, seed=seed)
+    drawn = conversations(profile.dpo.conversations, families=profile.data.families, seed=seed)
+    suite = [s for pool, n in SUITE_SIZES.items() for s in draw_scenarios(n, pool=pool).scenarios]
+    leaks = {leak.item: leak for leak in find_leaks(drawn, suite)}
+    for leak in leaks.values():
+        _logger.warning(
+            "%s is left out: it shares %r with %s", leak.item, leak.shared, leak.protected
+        )
+    return [conversation for conversation in drawn if conversation.id not in leaks]
 
 
 def preference_dialogs(profile: Profile) -> Dialogs:

@@ -6,18 +6,25 @@
 __all__ = ['VERSION', 'PAIRS', 'TOOLS', 'REPORT', 'MAX_PAIRS_BYTES', 'Pair', 'write_pairs', 'read_pairs', 'read_report',
            'preference_dataset']
 
-# %% ../../nbs/lib/training/pairs.ipynb #bcbabdbd
+# %% ../../nbs/lib/training/pairs.ipynb #1457078e
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..chat.messages import Message, Role, ToolCall, to_json
-from ..inputs import InputError, explain, read_json, read_jsonl, write_atomically
+from fimi_banking.inputs import (
+    InputError,
+    explain,
+    parse_json,
+    read_json,
+    read_jsonl,
+    write_atomically,
+)
 
-# %% ../../nbs/lib/training/pairs.ipynb #0fa17f3c
+# %% ../../nbs/lib/training/pairs.ipynb #76feb720
 VERSION = 1
 PAIRS, TOOLS, REPORT = "pairs.jsonl", "tools.json", "report.json"
 MAX_PAIRS_BYTES = 4 << 30
@@ -65,6 +72,11 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
     reasoning: str | None = None
 
+    @field_validator("role", mode="before")
+    @classmethod
+    def _in_any_case(cls, role: Any) -> Any:
+        return role.strip().lower() if isinstance(role, str) else role
+
     def message(self) -> Message:
         calls = tuple(each.call() for each in self.tool_calls or ())
         return Message(self.role, self.content or "", calls, self.tool_call_id, self.reasoning)
@@ -75,6 +87,7 @@ class _Row(BaseModel):
     prompt: list[_Message] = Field(min_length=1)
     chosen: list[_Message]
     rejected: list[_Message]
+    tools: Any = None
 
     @model_validator(mode="after")
     def _one_turn_each(self) -> Self:
@@ -94,11 +107,25 @@ def write_pairs(
     write_atomically(Path(folder) / PAIRS, "".join(to_json(p.to_dict()) + "\n" for p in pairs))
 
 
+def _schemas(tools: Any, where: str) -> list[dict[str, Any]]:
+    tools = parse_json(tools, where) if isinstance(tools, str) else tools
+    if not isinstance(tools, list):
+        raise InputError(f"{where}: expected a list of tool schemas")
+    for number, tool in enumerate(tools, start=1):
+        match tool:
+            case {"function": {"name": str()}}:
+                continue
+        raise InputError(f"{where}: tool {number} has no function.name")
+    return tools
+
+
 def read_pairs(folder: str | Path) -> tuple[list[Pair], list[dict[str, Any]]]:
     """Return a folder's pairs and tools. Only `pairs.jsonl` has to be there."""
     folder, pairs = Path(folder), []
     if (folder / REPORT).exists():
         read_report(folder)
+    beside = folder / TOOLS
+    tools = _schemas(read_json(beside), str(beside)) if beside.exists() else None
     for number, value in read_jsonl(folder / PAIRS, MAX_PAIRS_BYTES):
         where = f"{folder / PAIRS}, line {number}"
         if not isinstance(value, dict):
@@ -107,13 +134,15 @@ def read_pairs(folder: str | Path) -> tuple[list[Pair], list[dict[str, Any]]]:
             row = _Row.model_validate(value)
         except ValidationError as error:
             raise InputError(f"{where}: {explain(error)}") from None
+        if row.tools is not None:
+            offered = _schemas(row.tools, f"{where}: tools")
+            if tools not in (None, offered):
+                raise InputError(f"{where}: tools: every pair must offer the same tools")
+            tools = offered
         prompt = tuple(each.message() for each in row.prompt)
         sides = row.chosen[0].message(), row.rejected[0].message()
         pairs.append(Pair(prompt, *sides, row.model_extra or {}))
-    tools = read_json(folder / TOOLS) if (folder / TOOLS).exists() else []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise InputError(f"{folder / TOOLS}: expected a list of tool schemas")
-    return pairs, tools
+    return pairs, tools or []
 
 
 def read_report(folder: str | Path) -> dict[str, Any]:
