@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['MARGIN_PATIENCE', 'dpo_config', 'Tokens', 'tokenise', 'collate', 'train_dpo']
 
-# %% ../../nbs/lib/training/dpo.ipynb #9d1afc58
+# %% ../../nbs/lib/training/dpo.ipynb #7416d0e0
 import logging
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from ..settings.preferences import DpoRecipe
 from .checkpoints import chat_format, context_length
 from .cpu import use_plain_head
 from .pairs import Pair
-from .record import Outcome
+from .record import Outcome, read_log
 from .sft import grouped_by_length, shuffled
 from fimi_banking.training.stage import (
     StageTrainer,
@@ -106,7 +107,7 @@ def collate(batch: Sequence[Tokens]) -> dict[str, Tensor]:
         "lengths": ends[:, 0],
     }
 
-# %% ../../nbs/lib/training/dpo.ipynb #1247da6c
+# %% ../../nbs/lib/training/dpo.ipynb #0b1b79da
 MARGIN_PATIENCE = 5
 _WARN_EVERY = 50
 _MEASURES = {
@@ -122,7 +123,7 @@ _logger = logging.getLogger(__name__)
 
 class _Trainer(StageTrainer, DPOTrainer):
     recipe: DpoRecipe
-    steps_above_limit = 0
+    steps_above_limit: int | None = None
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
@@ -142,12 +143,18 @@ class _Trainer(StageTrainer, DPOTrainer):
 
         return super()._compute_loss(forward, *rest, **options)
 
+    def _steps_above_limit_so_far(self) -> int:
+        if self.steps_above_limit is not None:
+            return self.steps_above_limit
+        stored = read_log(Path(self.args.output_dir).parent)  # What a resumed run has behind it.
+        return len(list(takewhile(lambda row: row.get("margin_above_limit"), reversed(stored))))
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             seen = {ours: fmean(self._metrics["train"][trl]) for ours, trl in _MEASURES.items()}
             above = seen["margin"] > self.recipe.margin_limit
             self.measures |= seen | {"margin_above_limit": above}
-            self.steps_above_limit = self.steps_above_limit + 1 if above else 0
+            self.steps_above_limit = self._steps_above_limit_so_far() + 1 if above else 0
             is_due = self.steps_above_limit % _WARN_EVERY == MARGIN_PATIENCE
             if is_due and self.accelerator.is_main_process:
                 _logger.warning(
