@@ -28,8 +28,8 @@ from .study import LAPTOP, Study, measured
 from .tables import Cell, Panel, Row, Value
 from ..stats.passes import Floats
 
-# %% ../../nbs/lib/exhibits/ladder.ipynb #574aa076
-_RUNGS = "Rungs have no post-training and are ordered by size; ladder_WxL has width W and L layers."
+# %% ../../nbs/lib/exhibits/ladder.ipynb #bf828151
+_RUNGS = "Models are ordered by size; base and ladder_WxL (width W, L layers) had no GRPO or DPO."
 
 
 def ladder_steps(study: Study) -> Panel:

@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'MARKERS', 'INK', 'MUTED', 'SAND', 'WIDTH', 'Plot', 'style', 'series_style', 'wrapped', 'figure_of',
            'side_by_side', 'label_axis', 'legend', 'spans', 'dots', 'bars', 'stacked', 'curves']
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #eba4eca4
+# %% ../../nbs/lib/exhibits/plots.ipynb #764e11ad
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from .tables import Panel, Value
@@ -57,7 +58,7 @@ def series_style(index: int, panel: Panel) -> dict[str, Any]:
     marker = MARKERS[(index + index // len(COLOURS)) % len(MARKERS)]
     return {"color": colour, "marker": marker, "markerfacecolor": fill, "markersize": 5}
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #272015cd
+# %% ../../nbs/lib/exhibits/plots.ipynb #34066d31
 Plot = Callable[[Axes, Panel], None]
 
 
@@ -70,7 +71,10 @@ def wrapped(text: str, inches: float, size: float = 9) -> str:
 def figure_of(rows: Sequence[Sequence[tuple[Panel, Plot]]], height: float = 3.6) -> Figure:
     """Draw rows of panels, each row `height` inches tall."""
     with style():
-        figure = Figure(figsize=(WIDTH, height * len(rows)), layout="constrained")
+        figure = Figure(
+            figsize=(WIDTH, height * len(rows)),
+            layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08),
+        )
         strips = figure.subfigures(len(rows), 1, squeeze=False)[:, 0]
         for strip, row in zip(strips, rows, strict=True):
             for index, (panel, plot) in enumerate(row):
@@ -107,7 +111,7 @@ def label_axis(axis: Any, label: str, example: Value | None = None) -> None:
     axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x * scale:z,.6g}".replace("-", "−")))
     axis.set_minor_formatter(NullFormatter())
     if axis.get_scale() == "linear":
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axis.grid(True)
 
 
@@ -123,7 +127,7 @@ def spans(values: Sequence[Value]) -> list[list[float]]:
     reach = np.array([[v.value - v.low for v in values], [v.high - v.value for v in values]])
     return [list(side) for side in np.nan_to_num(reach).clip(0)]
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #ab45f631
+# %% ../../nbs/lib/exhibits/plots.ipynb #390d4297
 def _series(panel: Panel, columns: Sequence[str]) -> dict[str, list[Value]]:
     return {c: panel.values(c) for c in columns or panel.columns[1:] if c in panel.columns}
 
@@ -201,10 +205,10 @@ def stacked(label: str, columns: Sequence[str] = (), limit: float | None = 1) ->
             widths = np.nan_to_num([v.value for v in values])
             look = _bar_style(index, panel)
             axes.barh(range(len(widths)), widths, 0.7, left, label=name, **look)
-            for row in np.flatnonzero(widths >= 0.07):
+            for row in np.flatnonzero(widths >= 0.085):
                 plate = {"facecolor": "white", "linewidth": 0, "pad": 1.2}
                 place = (left[row] + widths[row] / 2, float(row))
-                axes.text(*place, f"{widths[row] * 100:.0f}", ha="center", va="center", bbox=plate)
+                axes.text(*place, f"{widths[row] * 100:.1f}", ha="center", va="center", bbox=plate)
             left += widths
         axes.set_xlim(0, limit)
         _rows_down(axes, panel, label, series)
@@ -228,7 +232,7 @@ def curves(label: str, columns: Sequence[str] = ()) -> Plot:
             axes.fill_between(x, *ends, color=look["color"], alpha=0.15, linewidth=0)
             example = points[0] if points else example
         label_axis(axes.xaxis, "step")
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
         label_axis(axes.yaxis, label, example)
         if series:
             legend(axes, 1 if max(map(len, series)) > 12 else 2)

@@ -29,7 +29,7 @@ from .study import QUICK, Study, measured, origin
 from .tables import Cell, Panel, Value
 from ..stats.intervals import wilson
 
-# %% ../../nbs/lib/exhibits/reinforcement.ipynb #a36fdeb4
+# %% ../../nbs/lib/exhibits/reinforcement.ipynb #1f68c648
 HEADLINE = ("base", "grpo", "control")
 CONTROL = "The control spends the same compute on more supervised training."
 
@@ -65,7 +65,7 @@ def gains(
 def grpo_gains(study: Study) -> Exhibit:
     """Return the headline: the three models, and the paired differences between them."""
     runs = study.pick(*HEADLINE)
-    pairs = [("base", run.arm) for run in runs if run.arm != "base"] + [("control", "grpo")]
+    pairs = [(runs[0].arm, run.arm) for run in runs[1:]] + [("control", "grpo")]
     levels = measured(runs, [{"model": run.arm, **scores(run)} for run in runs], "scores")
     paper = published("fimi_figure11", "FiMI Banking, Figure 11", {"overall": "reward"})
     text = (
@@ -120,7 +120,7 @@ def table_19(study: Study) -> Exhibit:
     text = f"A learnable task is passed in some trials and failed in others. {CONTROL}"
     return study.exhibit("table_19_band_migration", "The band before and after GRPO", text, panels)
 
-# %% ../../nbs/lib/exhibits/reinforcement.ipynb #d2459f89
+# %% ../../nbs/lib/exhibits/reinforcement.ipynb #a0f0cecb
 _CURVES = {
     "train reward": ("reward", ".3f"),
     "train pass rate": ("pass_rate", ".3f"),
@@ -158,7 +158,7 @@ def _published_curves() -> Panel:
         {"step": int(stated("chosen_step")), "held-out reward": trained},
         {"step": int(stated("grpo_steps")), **ends("last")},
     ]
-    return Panel("published", "E4B; end points from the text", rows)
+    return Panel("published", "E4B, from the text", rows)
 
 
 def figure_10(study: Study) -> Exhibit:

@@ -55,7 +55,7 @@ def table_11(study: Study) -> Exhibit:
     )
     return study.exhibit("table_11_reward_mass", "Reward mass and audit agreement", text, panels)
 
-# %% ../../nbs/lib/exhibits/rewards.ipynb #e57fa95a
+# %% ../../nbs/lib/exhibits/rewards.ipynb #42d88acb
 def figure_06(study: Study) -> Exhibit:
     """Return the loop of one rollout."""
     customer = "Scripted, or an LLM. Reveals a field only when asked. Its words carry no loss."
@@ -132,8 +132,8 @@ def figure_07(study: Study) -> Exhibit:
         ),
         Box("Guarded reward (ours)", guarded, 7.1, 2.48, 2.8, 0.9, 1),
     ]
-    middle = Box("Weighted mean", mean, 3.8, 1.24, 2.3, 1.0, None)
-    arrows = [Arrow(box.title, middle.title, shift=0.2 * n - 0.3) for n, box in enumerate(checks)]
+    middle = Box("Weighted mean", mean, 3.8, 0.1, 2.3, 3.28, None)
+    arrows = [Arrow(box.title, middle.title) for box in checks]
     arrows += [Arrow(middle.title, box.title) for box in rewards]
     boxes = [*checks, middle, *rewards]
     text = (

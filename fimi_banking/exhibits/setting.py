@@ -106,9 +106,9 @@ def table_01(study: Study) -> Exhibit:
     text = "Counts cover the whole corpus and have no interval. The paper gives no share for tax."
     return study.exhibit("table_01_use_cases", "Use cases", text, panels)
 
-# %% ../../nbs/lib/exhibits/setting.ipynb #fab13947
+# %% ../../nbs/lib/exhibits/setting.ipynb #5bffe06e
 _SPLITS = {
-    "train": ("Training", "Trained on. No graded or communication family."),
+    "train": ("Training", "Shallow and deep families."),
     "validation": ("Validation", "Chooses checkpoints."),
     "heldout": ("Held-out", "Shallow slice. Fixed first, scored last."),
     "deep": ("Deep slice", "Every family but the unseen ones."),
@@ -180,8 +180,8 @@ def figure_05(study: Study) -> Exhibit:
         groups = Counter(
             "shallow" if f.group in SHALLOW else f.group for f in corpus.families.values()
         )
-        families = f"{corpus.all.families}, with {corpus.all.variants} named variants: "
-        families += ", ".join(f"{n} {group}" for group, n in groups.most_common())
+        families = f"{corpus.all.families}, in {corpus.all.variants} variants: "
+        families += ", ".join(f"{n}\N{NO-BREAK SPACE}{name}" for name, n in groups.most_common())
         tasks = f"{corpus.all.tasks:,} tasks. "
     texts = (
         "Samples a customer and a situation, then asks, calls, confirms, tells or refuses.",
@@ -209,7 +209,7 @@ def figure_05(study: Study) -> Exhibit:
     panels = [as_panel(boxes, "from family to splits")]
     return study.exhibit("figure_05_corpus", "From family to splits", text, panels, figure)
 
-# %% ../../nbs/lib/exhibits/setting.ipynb #11e2b1d1
+# %% ../../nbs/lib/exhibits/setting.ipynb #c84ec3a4
 def _call(action: Action) -> str:
     arguments = ", ".join(f"{key}={value}" for key, value in action.parsed().items())
     return f"{action.name}({arguments})".replace("'", "")
@@ -228,21 +228,21 @@ def figure_04(study: Study) -> Exhibit:
     chain = "\n".join(f"{n}. {_call(action)}" for n, action in enumerate(task.gold_calls, 1))
     meanings = {
         "seq": f"the {len(task.gold_calls)} gold calls are made",
-        "db": "the database ends as the chain leaves it",
+        "db": "the final state is the chain's",
         "comm": f"the assistant says {', '.join(task.communicate)}",
         "judge": "; ".join(assertion.text for assertion in task.assertions),
     }
     checks = "\n".join(f"{name}: {meanings[name]}" for name in task.checks)
     seen = "The policy, the tools, the login context and the dialog. Never the family, the brief,"
     boxes = [
-        Box("Task", about, 0.1, 0.1, 3.1, 1.4),
-        Box("Customer's brief (private)", brief, 3.6, 0.1, 3.4, 1.4, 1),
+        Box("Task", about, 0.1, 0.1, 2.6, 1.4),
+        Box("Customer's brief (private)", brief, 3.1, 0.1, 4.1, 1.4, 1),
         Box(
             "What the assistant sees",
             f"{seen} the gold chain or the checks.",
-            7.4,
+            7.6,
             0.1,
-            2.5,
+            2.3,
             1.4,
             2,
         ),

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Self
 
 from ..stats.intervals import Estimate
 
-# %% ../../nbs/lib/exhibits/tables.ipynb #d3dddf5c
+# %% ../../nbs/lib/exhibits/tables.ipynb #deba5abc
 class Value(NamedTuple):
     """A number in a table. `style` is a format such as `.1%`; `low` and `high` bound it at 95%."""
 
@@ -33,7 +33,7 @@ class Value(NamedTuple):
         return cls(estimate.value, style, estimate.low, estimate.high, estimate.n)
 
     def _digits(self, number: float) -> str:
-        text = format(number, "z".join(self.style.partition("+")[1:]) or "z" + self.style)
+        text = format(number, re.sub(r"^\+?", r"\g<0>z", self.style))  # No negative zero.
         return re.sub("^-", "−", text).removesuffix("%")
 
     def __str__(self) -> str:
