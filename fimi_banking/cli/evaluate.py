@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['configure', 'run']
 
-# %% ../../nbs/lib/cli/evaluate.ipynb #ca6ac416
+# %% ../../nbs/lib/cli/evaluate.ipynb #f35b77d3
 import argparse
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
 from . import options
 from ..inputs import InputError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from fimi_banking.bank.setup import BankSetup
     from fimi_banking.tasks.task import Task
 
-# %% ../../nbs/lib/cli/evaluate.ipynb #9af41f44
+# %% ../../nbs/lib/cli/evaluate.ipynb #57705d67
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.usage = "%(prog)s --model M [--base-url URL] [--split S] [--out RUN] [options]"
@@ -25,10 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         " --limit 100 --trials 2 --out out/runs/mine"
     )
     add = parser.add_argument
-    add("--split", metavar="S", help="train, validation, heldout (default), deep, unseen or all")
+    summary = "train, validation, heldout (default), deep, unseen or all; or a split of --data"
+    add("--split", metavar="S", help=summary)
     add("--families", metavar="NAMES", help="`core`, or family names separated by commas")
-    summary = "assistant messages in an episode (default: %(default)s)"
-    add("--turn-budget", metavar="N", type=options.number(int, 1, 10_000), default=40, help=summary)
+    summary = "assistant messages in an episode (default: 40, or 100 with --data)"
+    add("--turn-budget", metavar="N", type=options.number(int, 1, 10_000), help=summary)
     options.add_bank_options(parser)
     options.add_model_options(parser)
     options.add_role_options(parser, "customer")
@@ -36,32 +38,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_run_options(parser)
 
 
-def _tasks(arguments: argparse.Namespace) -> "tuple[list[Task], BankSetup | None]":
+def _tasks(arguments: argparse.Namespace) -> "tuple[list[Task], BankSetup | None, dict[str, Any]]":
+    """Return the tasks, their bank, and what else the run must record about them."""
     if arguments.data:
         from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
+        from fimi_banking.benchmarks.tau_indian.scoring import warnings_about
 
         if arguments.families:
             raise InputError("--families chooses among our tasks; with --data use --split")
-        tasks, setup = load_dataset(arguments.data, arguments.split)
-        return list(tasks)[: arguments.limit], setup
+        dataset = load_dataset(arguments.data, arguments.split, arguments.limit)
+        arguments.split = dataset.split
+        if not options.wants_llm(arguments, "customer"):
+            for task in dataset.tasks:
+                if not task.brief.stages:
+                    cause = f"task {task.id} has no script, so it needs an LLM customer"
+                    raise InputError(f"{cause}; name its model with --customer-model")
+        for note in (*dataset.notes, *warnings_about([task.tags for task in dataset.tasks])):
+            print(f"Note: {note}", file=sys.stderr)
+        return dataset.tasks, dataset.setup, dataset.config()
 
     from fimi_banking.corpus.splits import load_split
 
     arguments.split = (arguments.split or "heldout").strip().lower()
     bank = options.open_bank(arguments)
     choice = {"families": arguments.families, "limit": arguments.limit}
-    return load_split(arguments.split, setup=bank, **choice), bank
+    return load_split(arguments.split, setup=bank, **choice), bank, {}
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Play and score the tasks; return 1 if the run is incomplete."""
+    from fimi_banking.benchmarks.tau_indian.scoring import run_results
     from fimi_banking.runs.evaluate import evaluate
 
-    tasks, setup = _tasks(arguments)
-    if not options.wants_llm(arguments, "customer") and not all(t.brief.stages for t in tasks):
-        raise InputError("these tasks need an LLM customer; name its model with --customer-model")
+    tasks, setup, config = _tasks(arguments)
     source = {key: getattr(arguments, key) for key in ("data", "split", "families", "limit")}
-    folder = options.run_folder(arguments, arguments.model, arguments.split or "")
+    folder = options.run_folder(arguments, arguments.model, arguments.data or "", arguments.split)
     played = evaluate(
         tasks,
         options.open_checked(arguments),
@@ -71,9 +82,10 @@ def run(arguments: argparse.Namespace) -> int:
         setup=setup,
         trials=arguments.trials,
         seed=arguments.seed,
-        turn_budget=arguments.turn_budget,
+        turn_budget=arguments.turn_budget or (100 if arguments.data else 40),
         concurrency=arguments.concurrency,
         label=arguments.label,
         notes={key: value for key, value in source.items() if value is not None},
+        config=config,
     )
-    return options.finish(played.results(setup), arguments, folder)
+    return options.finish(run_results(played, setup), arguments, folder)

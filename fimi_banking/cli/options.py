@@ -170,7 +170,7 @@ def open_judge(arguments: argparse.Namespace) -> "Judge":
         return LLMJudge(open_checked(arguments, "judge"))
     return RuleBasedJudge()
 
-# %% ../../nbs/lib/cli/options.ipynb #fb427888
+# %% ../../nbs/lib/cli/options.ipynb #5a0cfb49
 def add_request_options(parser: argparse.ArgumentParser) -> None:
     """Add the options for how requests are sent. They may change when a run is resumed."""
     group = parser.add_argument_group("requests")
@@ -219,10 +219,10 @@ def add_bank_options(parser: argparse.ArgumentParser) -> None:
 
 def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
     """Return the bank that the options name; None for the built-in one."""
-    if arguments.data:
+    if getattr(arguments, "data", None):
         from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
 
-        return load_dataset(arguments.data, None)[1]
+        return load_dataset(arguments.data, limit=0).setup
     from fimi_banking.bank.setup import BankSetup
 
     return BankSetup.from_folder(arguments.bank) if arguments.bank else None
@@ -231,6 +231,8 @@ def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
 def open_results(path: str | Path, setup: "BankSetup | None" = None) -> "Results":
     """Score a run of bank tasks, an IndicBankBench folder or a τ² results file."""
     from fimi_banking.benchmarks.indic import results as indic
+    from fimi_banking.benchmarks.tau2 import results as tau2
+    from fimi_banking.benchmarks.tau_indian.scoring import run_results
     from fimi_banking.runs.manifest import MANIFEST
     from fimi_banking.runs.records import Run
 
@@ -238,14 +240,12 @@ def open_results(path: str | Path, setup: "BankSetup | None" = None) -> "Results
     if not path.exists():
         raise InputError(f"{path}: no such run or file")
     path = path.parent if path.name == MANIFEST else path
-    if indic.is_indic(path):
+    # An IndicBankBench run is known by a file's name, which a τ² file may have too.
+    if indic.is_indic(path) and not (path.is_file() and tau2.is_tau2(path)):
         return indic.load_results(path)
-    if not (path / MANIFEST).is_file():
-        from fimi_banking.benchmarks.tau2 import results as tau2
-
-        if path.is_file() or tau2.is_tau2(path):
-            return tau2.load_results(path)
-    return Run.load(path).results(setup)
+    if not (path / MANIFEST).is_file() and (path.is_file() or tau2.is_tau2(path)):
+        return tau2.load_results(path)
+    return run_results(Run.load(path), setup)
 
 
 def show(report: Any, arguments: argparse.Namespace, **extra: Any) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import options
 
-# %% ../../nbs/lib/cli/rescore.ipynb #65d717e8
+# %% ../../nbs/lib/cli/rescore.ipynb #677d0049
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.usage = "%(prog)s RUN [--judge rules|llm] [--out NEW] [options]"
@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Score a run again; return 1 if the result is incomplete."""
+    from fimi_banking.benchmarks.tau_indian.scoring import run_results
     from fimi_banking.runs.evaluate import rescore
     from fimi_banking.runs.records import Run
 
@@ -45,4 +46,4 @@ def run(arguments: argparse.Namespace) -> int:
             concurrency=arguments.concurrency,
             label=arguments.label,
         )
-    return options.finish(stored.results(setup), arguments, stored.folder)
+    return options.finish(run_results(stored, setup), arguments, stored.folder)

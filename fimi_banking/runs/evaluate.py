@@ -25,7 +25,7 @@ from .schedule import run_trials
 from .scoring import BENCHMARK, describe_bank, require_bank_run, task_of
 from ..tasks.task import Task
 
-# %% ../../nbs/lib/runs/evaluate.ipynb #301ad837
+# %% ../../nbs/lib/runs/evaluate.ipynb #f795a9a4
 def _stored_judge(judge: Judge | None) -> Judge | None:
     return None if type(judge) is RuleBasedJudge else judge
 
@@ -67,15 +67,17 @@ def evaluate(
     concurrency: int = 64,
     label: str = "",
     notes: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Run:
     """Play `trials` trials of each task into the run at `out`, or finish that run.
 
     Outages do not raise: they leave trials incomplete, which `Run.incomplete` counts.
+    `config` is recorded beside the model and the bank, and like them may not change on resuming.
     """
     if not tasks:
         raise InputError("there are no tasks to play")
     simulator, judge = simulator or ScriptedSimulator(), _stored_judge(judge)
-    config = {
+    recorded = {
         "model": model.describe(),
         "customer": simulator.describe(),
         "judge": (judge or RuleBasedJudge()).describe(),
@@ -88,7 +90,7 @@ def evaluate(
         trials=trials,
         seed=seed,
         judged=judge is not None,
-        config=config,
+        config=recorded | dict(config or {}),
         notes=dict(notes or {}),
     )
     by_id = {task.id: task for task in tasks}

@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ...inputs import InputError, explain
 
-# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #4d419d05
+# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #40dfb2b0
 class Loose(BaseModel):
     """A JSON object of which some fields are read."""
 
@@ -25,7 +25,7 @@ class Loose(BaseModel):
     def _without_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             raise ValueError("must be a JSON object")
-        return {key: value for key, value in data.items() if value is not None}
+        return {key.strip().lower(): value for key, value in data.items() if value is not None}
 
 
 _Model = TypeVar("_Model", bound=Loose)

@@ -32,7 +32,7 @@ from ...runs.views import ChainRow, CheckView, EpisodeView
 from ...stats.intervals import bootstrap_mean
 from ...stats.passes import pass_hat
 
-# %% ../../../nbs/lib/benchmarks/tau2/results.ipynb #d24129cc
+# %% ../../../nbs/lib/benchmarks/tau2/results.ipynb #4d6d6c31
 BENCHMARK = "tau2"
 MAX_PLANNED = 1_000_000
 _SECRET = re.compile(r"key|token|secret|auth|passw|credential|header|url|base", re.IGNORECASE)
@@ -45,8 +45,12 @@ def _results_file(path: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
+def _top_level(data: Any) -> dict[str, Any]:
+    return {k.strip().lower(): v for k, v in data.items()} if isinstance(data, dict) else {}
+
+
 def _has_shape(data: Any) -> bool:
-    keys = data.keys() if isinstance(data, dict) else set()
+    keys = _top_level(data).keys()
     return "simulations" in keys or "simulation_index" in keys or {"info", "tasks"} <= keys
 
 
@@ -81,7 +85,7 @@ def _blanked(value: Any, secrets: re.Pattern[str]) -> Any:
 
 def _read(file: Path) -> tuple[ResultsFile, list[Any]]:
     """Return a results file with all its simulations, and its tasks as they were written."""
-    if not _has_shape(data := read_json(file)):
+    if not _has_shape(data := _top_level(read_json(file))):
         raise InputError(f"{file}: not a τ² results file, which is an object with `simulations`")
     found = sorted(set(filter(None, _secrets(data.get("info")))), key=len, reverse=True)
     secrets = re.compile("|".join(map(re.escape, found)))
