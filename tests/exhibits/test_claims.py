@@ -1,0 +1,199 @@
+"""The verdict rule, its interval, and the ledger on studies with known effects."""
+
+import csv
+import io
+import math
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.scores import case_run, dpo_record, grpo_record, task_run, whole_study
+
+from fimi_banking.benchmarks.conduct_measures import headline_change
+from fimi_banking.exhibits import claims, conduct, indic, preference, preference_setup, selection
+from fimi_banking.exhibits.cases import CONDUCT, OVER_REFUSAL
+from fimi_banking.exhibits.quantities import gain
+from fimi_banking.exhibits.study import Study
+from fimi_banking.exhibits.tables import Value
+from fimi_banking.exhibits.verdicts import FALLS, RISES, Condition, over_tasks_and_seeds, weakest
+
+
+def ledger_of(*runs):
+    text = claims.ledger(Study(None, runs)).csv
+    return {line["id"]: line for line in csv.DictReader(io.StringIO(text))}
+
+
+@pytest.fixture(scope="module")
+def study():
+    return whole_study()
+
+
+@pytest.fixture(scope="module")
+def ledger(study):
+    return ledger_of(*study.runs)
+
+
+@pytest.mark.parametrize(
+    ("condition", "low", "high", "finding"),
+    [
+        (RISES, 0.01, 0.2, "agrees"),
+        (RISES, 0.0, 0.2, "is inconclusive"),
+        (RISES, -0.1, 0.2, "is inconclusive"),
+        (RISES, -0.1, 0.0, "disagrees"),
+        (FALLS, -0.2, -0.1, "agrees"),
+        (FALLS, 0.1, 0.2, "disagrees"),
+        (Condition("below", 0.03), -0.5, 0.029, "agrees"),
+        (Condition("below", 0.03), 0.0, 0.03, "is inconclusive"),
+        (Condition("above", -0.03), -0.02, -0.01, "agrees"),
+        (RISES, 0.1, 0.1, "is inconclusive"),
+        (RISES, math.nan, math.nan, "is inconclusive"),
+    ],
+)
+def test_the_rule(condition, low, high, finding):
+    assert condition.finding(Value((low + high) / 2, "+.1%", low, high)) == finding
+
+
+@pytest.mark.parametrize(("fixed", "finding"), [(5, "is inconclusive"), (6, "agrees")])
+def test_few_changed_tasks_need_what_mcnemar_needs(fixed, finding):
+    change = over_tasks_and_seeds([pd.Series(np.arange(1000) < fixed)], "+.1%")
+    assert RISES.finding(change) == finding
+
+
+def test_the_interval_covers_a_zero_effect_when_seeds_differ():
+    random, covered, covered_by_one = np.random.default_rng(0), 0, 0
+    for _ in range(100):
+        base = random.random(300) < 0.5
+        rates = 0.5 + random.normal(0, 0.08, 3)
+        changes = [pd.Series((random.random(300) < rate) * 1.0 - base) for rate in rates]
+        both = over_tasks_and_seeds(changes, "+.1%")
+        tasks_only = over_tasks_and_seeds([sum(changes) / 3], "+.1%")
+        covered += both.low < 0 < both.high
+        covered_by_one += tasks_only.low < 0 < tasks_only.high
+    assert covered_by_one < 85 < 89 < covered
+
+
+def test_a_joint_claim_needs_every_part():
+    clear, unclear, lost = (Value(x, "+.1%", x - 0.05, x + 0.05) for x in (0.2, 0.01, -0.2))
+    findings = [RISES.finding(weakest([clear, other])) for other in (clear, unclear, lost)]
+    assert findings == ["agrees", "is inconclusive", "disagrees"]
+
+
+def test_known_effects_get_their_verdicts(ledger):
+    expected = {
+        "grpo_pass_rate_gain": "pocket analogue agrees",
+        "grpo_token_change": "pocket analogue agrees",
+        "dpo_conduct_gain": "pocket analogue agrees",
+        "dpo_over_refusal_change": "pocket analogue disagrees",
+        "dpo_over_control": "pocket analogue is inconclusive",
+        "divergences_in_arguments": "pocket analogue disagrees",
+        "teacher_margin_from_rejected": "pocket analogue agrees",
+        "routes_complementary": "pocket analogue agrees",
+        "deep_slice_change": "pocket analogue agrees",
+        "strict_penalty_growth": "pocket analogue agrees",
+        "ladder_steps": "not measured",
+        "trained_e4b_matches_12b": "needs the paper's scale",
+    }
+    assert {name: ledger[name]["verdict"] for name in expected} == expected
+
+
+def test_every_verdict_follows_from_its_own_line(ledger):
+    assert tuple(ledger["dpo_conduct_gain"])[:7] == claims.COLUMNS
+    measured = [line for line in ledger.values() if line["measured"]]
+    assert len(measured) >= 20 and len(ledger) == len(claims.claims())
+    for line in measured:
+        side, bound = line["holds_if"].split()
+        value = Value(float(line["measured"]), "", float(line["ci_low"]), float(line["ci_high"]))
+        assert value.low <= value.value <= value.high and int(line["n"]) > 0
+        assert line["verdict"] == f"pocket analogue {Condition(side, float(bound)).finding(value)}"
+
+
+def test_a_headline_gain_is_the_mean_over_seeds(study, ledger):
+    rates = {
+        run.arm: run.results.frame["passed"].mean() for run in study.runs if run.name == run.arm
+    }
+    mean = np.mean([rates[f"grpo{seed}"] for seed in ("", "_seed1", "_seed2")]) - rates["base"]
+    line = ledger["grpo_pass_rate_gain"]
+    assert (float(line["measured"]), line["seeds"]) == (pytest.approx(mean, abs=1e-6), "3")
+    assert float(line["published"]) == 0.087
+    assert float(ledger["dpo_conduct_gain"]["published"]) == pytest.approx(26 / 108, abs=1e-6)
+
+
+def test_conduct_changes_equal_the_suites_own_headline(study):
+    base, dpo = (study.get(arm, "conduct") for arm in ("base", "dpo"))
+    theirs = headline_change(base.results, dpo.results)
+    assert CONDUCT.change(base, dpo).value == pytest.approx(theirs.conduct.value)
+    assert OVER_REFUSAL.change(base, dpo).value == pytest.approx(theirs.over_refusal.value)
+    assert CONDUCT.p_value(base, dpo) == theirs.conduct_p
+
+
+def test_runs_that_cannot_be_paired_are_not_measured():
+    base, other_tasks = task_run("base", 0.5, tasks=40), task_run("grpo", 0.9, tasks=44)
+    assert not gain("base", "grpo")(Study(None, (base, other_tasks))).runs
+    judged = [task_run(arm, 0.5, tasks=40) for arm in ("base", "grpo")]
+    for run in judged:
+        vars(run)["results"] = replace(run.results, identity={"judge": run.arm})
+    assert ledger_of(*judged)["grpo_pass_rate_gain"]["verdict"] == "not measured"
+
+
+def test_one_trial_gives_no_band_and_another_model_no_pocket_verdict():
+    options = {"tasks": 200, "trials": 1, "tokens": 0, "model": "mine"}
+    lines = ledger_of(task_run("base", 0.8, **options), task_run("grpo", 0.4, **options))
+    assert lines["grpo_pass_rate_gain"]["verdict"] == "analogue disagrees"
+    for name in ("learnable_band", "grpo_learnable_change", "grpo_token_change"):
+        assert (lines[name]["verdict"], lines[name]["measured"]) == ("not measured", "")
+
+
+def test_no_runs_give_no_finding():
+    assert {line["verdict"] for line in ledger_of().values()} == {
+        claims.NOT_MEASURED,
+        claims.NEEDS_SCALE,
+    }
+
+
+TABLES = [
+    *(preference_setup.table_03, preference_setup.table_04),
+    *(conduct.table_05, conduct.table_06, conduct.table_07, conduct.table_08, conduct.table_09),
+    *(preference.dpo_gains, preference.constructions, preference.divergences, preference.routes),
+    *(indic.composition, indic.pairwise, indic.gates, selection.selection, claims.ledger),
+]
+
+
+@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.__name__)
+def test_tables_are_reproducible_and_survive_missing_arms(table):
+    def partial():
+        return Study(None, (case_run("dpo", 0.9, each=2), task_run("grpo", 0.5, tasks=8)))
+
+    assert table(partial()).files() == table(partial()).files()
+    for panel in table(Study()).panels:
+        assert panel.rows or panel.command.startswith("fimi ")
+
+
+def test_our_suite_and_the_benchmark_never_share_a_panel():
+    ours, theirs = case_run("base", 0.6, each=2), case_run("mine", 0.9, 0, "indicbankbench", 2)
+    for table in (conduct.table_07, indic.gates):
+        panels = [panel for panel in table(Study(None, (ours, theirs))).panels if panel.runs]
+        assert {panel.runs for panel in panels} == {(ours.name,), (theirs.name,)}
+        for panel in panels:
+            assert ("IndicBankBench" in panel.about) == (panel.runs == (theirs.name,))
+
+
+def test_the_caption_names_each_recorded_departure():
+    record = dpo_record("the closest sample", "It cannot follow a rubric.")
+    runs = (case_run("dpo_self", 0.7, each=2, training=record),)
+    for exhibit in (preference.constructions, preference.margins):
+        assert "dpo_self: It cannot follow a rubric." in exhibit(Study(None, runs)).caption
+
+
+def test_inflation_is_the_best_heldout_score_minus_the_chosen_one():
+    log = grpo_record((0.5, 0.50), (0.7, 0.60), (0.6, 0.64), (0.7, 0.62))
+    panel = selection.selection(Study(None, (task_run("grpo", 0.6, training=log),))).panels[1]
+    [row] = panel.rows
+    assert (row["step by validation"], row["step by held-out"]) == (20, 40)
+    assert row["inflation"].value == pytest.approx(0.04)
+
+
+def test_luck_matches_a_simulation():
+    scores = np.random.default_rng(0).binomial(400, 0.6, (20_000, 3)) / 400
+    simulated = scores.max(axis=1).mean() - 0.6
+    assert selection.luck(3, 0.6 * 0.4, 400) == pytest.approx(simulated, rel=0.03)
