@@ -28,6 +28,10 @@ class Engine:
         for weight in self.model.parameters():
             weight.data.zero_()
         self.versions, self.batches, self.randomness = [], [], random.Random(0)
+        self.configuration = {
+            "model_config": {"logprobs_mode": "processed_logprobs"},
+            "weight_transfer_config": {"backend": "nccl"},
+        }
 
     def load_weights(self, named):
         for name, tensor in named:
@@ -80,11 +84,10 @@ def vllm_server(engine):
         assert sorted(announced["names"]) == sorted(dict(engine.model.named_parameters()))
         engine.load_weights(tensors.items())
 
-    configuration = {"model_config": {"logprobs_mode": "processed_logprobs"}}
     routes = {
         "/health": lambda _: None,
         "/v1/models": lambda _: {"data": [{"id": "student"}]},
-        "/server_info": lambda _: {"vllm_config": configuration},
+        "/server_info": lambda _: {"vllm_config": engine.configuration},
         "/v1/completions": completions,
         "/start_weight_update": lambda _: None,
         "/update_weights": update_weights,

@@ -123,3 +123,15 @@ def test_history_with_unreadable_arguments_keeps_their_text():
     broken = Message("assistant", tool_calls=(ToolCall("a", "transfer", '{"amount": 25'),))
     (converted,) = template_messages([broken])
     assert converted["tool_calls"][0]["function"]["arguments"] == {"unparsed": '{"amount": 25'}
+
+
+def test_the_compact_template_keeps_only_the_login_context_of_the_prompt():
+    tokenizer = toy_tokenizer("smollm2")
+    use_hermes_template(tokenizer, compact=True)
+    compact, full = ChatFormat(tokenizer), format_of("hermes").render(DIALOG, TOOLS)
+    expected = '<|im_start|>system\n{"customer_id":"C1"}' + full[full.index("<|im_end|>") :]
+    assert compact.omits_schemas and compact.render(DIALOG, TOOLS) == expected
+    served = tokenizer.apply_chat_template(
+        template_messages(DIALOG), TOOLS, add_generation_prompt=True, tokenize=False
+    )
+    assert served == expected
