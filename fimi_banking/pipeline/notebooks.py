@@ -19,14 +19,14 @@ from jupyter_client.manager import AsyncKernelManager
 from ..chat.model import OutageError
 from ..inputs import InputError, suggestion
 
-# %% ../../nbs/lib/pipeline/notebooks.ipynb #e3394e8a
+# %% ../../nbs/lib/pipeline/notebooks.ipynb #77161c0e
 class ThisPython(AsyncKernelManager):
     """Starts a kernel in the current interpreter."""
 
     @property
     def kernel_spec(self) -> KernelSpec:
         """The command that starts the kernel."""
-        words = ["-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+        words = ["-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=CRITICAL"]
         return KernelSpec(argv=[sys.executable, *words], language="python")
 
 

@@ -71,7 +71,7 @@ def grpo_config(recipe: GrpoRecipe, out: str | Path = "out/grpo") -> GRPOConfig:
         vllm_importance_sampling_mode="token_truncate",
     )
 
-# %% ../../nbs/lib/training/grpo.ipynb #32eefaed
+# %% ../../nbs/lib/training/grpo.ipynb #be967279
 def trl_batch(rollouts: Sequence[Rollout], recipe: GrpoRecipe) -> dict[str, list[Any]]:
     """Return rollouts as TRL's `rollout_func` must. One without a reward carries no loss."""
     rewards = [rollout.training_reward(recipe.reward) for rollout in rollouts]
@@ -95,7 +95,7 @@ def _episode_reward(episode_reward: list[float | None], **_: Any) -> list[float 
 
 def _is_news(record: logging.LogRecord) -> bool:
     """Hide TRL's dump of each episode without a reward; the log counts them."""
-    return not record.getMessage().startswith("All reward functions returned None")
+    return "All reward functions returned None" not in record.getMessage()
 
 # %% ../../nbs/lib/training/grpo.ipynb #aeb23021
 def _without_flat_rows(inputs: dict[str, Any], accelerator: Any) -> dict[str, Any]:
