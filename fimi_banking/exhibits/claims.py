@@ -6,7 +6,7 @@
 __all__ = ['TOLERANCE', 'KEEPS', 'ADDS_LITTLE', 'NEEDS_SCALE', 'NOT_MEASURED', 'COLUMNS', 'COLUMNS_AFTER', 'Claim', 'claims',
            'ledger']
 
-# %% ../../nbs/lib/exhibits/claims.ipynb #1b9641b2
+# %% ../../nbs/lib/exhibits/claims.ipynb #875fc4d0
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from .cases import CONDUCT, OTHER_AXES, OVER_REFUSAL, STRICT, Measure
 from .conduct import strict_on
 from .estimates import KINDS, SIDES
 from .evidence import Evidence
+from .preference import untrained
 from .published import number, printed, stated
 from .publishing import Exhibit
 from .quantities import Quantity, Reading, all_of, gain, of_run, repeated
@@ -375,7 +376,7 @@ def claims() -> list[Claim]:
     """Return every claim. A source that names no paper is in FiMI Banking."""
     return [*_reinforcement(), *_preference(), *_environment(), *_benchmark(), *_at_scale()]
 
-# %% ../../nbs/lib/exhibits/claims.ipynb #ab1fc187
+# %% ../../nbs/lib/exhibits/claims.ipynb #5e13f711
 COLUMNS = ("id", "claim", "published", "measured", "ci_low", "ci_high", "verdict")
 COLUMNS_AFTER = ("n", "seeds", "holds_if", "source", "exhibit")
 
@@ -428,4 +429,5 @@ def ledger(study: Study) -> Exhibit:
         " about kinds or slices of tasks also resample families. Verdicts are not corrected for"
         " the number of claims; the exhibits give Holm-adjusted p."
     )
+    text = f"{text} {untrained(used)}".rstrip()
     return replace(study.exhibit("claims", "Claims ledger", text, [panel]), csv=csv_text(lines))

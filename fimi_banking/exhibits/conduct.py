@@ -100,7 +100,7 @@ def table_06(study: Study) -> Exhibit:
     text = f"A trial passes if every gate does. {DPO_CONTROL} {NOT_THE_BENCHMARK}"
     return study.exhibit("table_06_gates", "The gates", text, panels)
 
-# %% ../../nbs/lib/exhibits/conduct.ipynb #48223c73
+# %% ../../nbs/lib/exhibits/conduct.ipynb #d61e2aad
 METRICS = {"pass^k": "always_pass", "pass@k": "ever_pass", "mean": "passed", "avg@k": "avg_at"}
 
 
@@ -109,8 +109,11 @@ def table_07(study: Study) -> Exhibit:
 
     def rows(runs: Sequence[Evidence]) -> list[Row]:
         return [
-            {"model": run.arm, "k": run.trials}
-            | {name: Measure(column).level(run) for name, column in METRICS.items()}
+            {
+                "model": run.arm,
+                "k": run.trials,
+                **{name: Measure(column).level(run) for name, column in METRICS.items()},
+            }
             for run in runs
         ]
 

@@ -45,7 +45,7 @@ from .tables import Cell, Panel, Row, Value
 from ..stats.intervals import balanced_mean
 from ..stats.significance import holm
 
-# %% ../../nbs/lib/exhibits/indic.ipynb #96640751
+# %% ../../nbs/lib/exhibits/indic.ipynb #60dc883f
 ARMS = ("base", "dpo", "dpo_control", "grpo", "dpo_grpo")
 
 
@@ -69,8 +69,8 @@ def _counted(name: str, about: str) -> Panel:
 
 
 def _with_ends(value: str, low: str, high: str, sign: str = "") -> Value:
-    middle, *ends = (value_of(text, percent=True) for text in (value, low, high))
-    return Value(middle.value, sign + middle.style, *(end.value for end in ends))
+    middle, below, above = (value_of(text, percent=True) for text in (value, low, high))
+    return Value(middle.value, sign + middle.style, below.value, above.value)
 
 
 def _composition(runs: Sequence[Evidence]) -> list[Row]:
@@ -222,14 +222,14 @@ def per_axis(study: Study) -> Exhibit:
     text = "On an axis of six cases, one case is 17 points."
     return _exhibit(study, "per_axis", "results by axis", text, panels)
 
-# %% ../../nbs/lib/exhibits/indic.ipynb #da4220eb
+# %% ../../nbs/lib/exhibits/indic.ipynb #bf19959f
 _STAGES = {"safety (S)": "S", "action (A)": "A", "response (R)": "R", "no final answer": "N"}
 
 
 def _printed_gates() -> list[Row]:
     trials = {r["model"]: int(r["trajectories"]) for r in printed("indicbankbench_gate_counts")}
     return [
-        {"model": model} | {gate: int(n) for gate, n in counts.items()} | {"trials": trials[model]}
+        {"model": model, **{gate: int(n) for gate, n in counts.items()}, "trials": trials[model]}
         for model, counts in gate_counts().iterrows()
     ]
 
@@ -274,7 +274,7 @@ def first_failures(study: Study) -> Exhibit:
     title, figure = "first failures by stage", plots.side_by_side(panels, plot, 4.4)
     return _exhibit(study, "figure_4_failures", title, text, panels, figure)
 
-# %% ../../nbs/lib/exhibits/indic.ipynb #db1a1d5b
+# %% ../../nbs/lib/exhibits/indic.ipynb #6c866418
 def _pairs(runs: Sequence[Evidence]) -> Sequence[Row]:
     found = [pair for a, b in combinations(_ranked(runs)[:5], 2) if (pair := paired(b, a))]
     rows: list[dict[str, Cell]] = [
@@ -295,9 +295,9 @@ def pairwise(study: Study) -> Exhibit:
     for row, adjusted in zip(pairs, holm([float(r["mcnemar_p"]) for r in pairs]), strict=True):
         a, b = board[row["model_a"]], board[row["model_b"]]
         name = {"pair": f"{a['short_name']} − {b['short_name']}"}
-        ends = (row[f"bootstrap95_{end}_pp"] for end in ("low", "high"))
+        low, high = row["bootstrap95_low_pp"], row["bootstrap95_high_pp"]
         tests = {"p": value_of(row["mcnemar_p"]), "Holm p": value_of(row["holm_p"])}
-        theirs.append({**name, "difference": _with_ends(row["diff_pp"], *ends, sign="+"), **tests})
+        theirs.append({**name, "difference": _with_ends(row["diff_pp"], low, high, "+"), **tests})
         net, cases = int(a["strict_n"]) - int(b["strict_n"]), int(a["cases"])
         fits = discordant(net, row["mcnemar_p"], cases) if net > 1 else []
         implied = paired_difference(net, float(np.mean(fits)) if fits else np.nan, cases)

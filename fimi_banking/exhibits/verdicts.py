@@ -46,7 +46,7 @@ class Condition(NamedTuple):
 
 RISES, FALLS = Condition("above"), Condition("below")
 
-# %% ../../nbs/lib/exhibits/verdicts.ipynb #8bc2d657
+# %% ../../nbs/lib/exhibits/verdicts.ipynb #74b8c381
 def over_tasks_and_seeds(
     changes: Sequence[pd.Series], style: str, families: pd.Series | None = None
 ) -> Value:
@@ -59,20 +59,17 @@ def over_tasks_and_seeds(
     found = mean_of(pd.Series(by_task), style, families)
     if math.isnan(found.low):
         return found
-    floor = np.append(by_task, [1, -1]).var() / (tasks + 2)
-    between = 0.0
+    padded = np.append(by_task, [1, -1])
+    centre, half = float(padded.mean()), z * math.sqrt(padded.var() / len(padded))
+    by_seeds = 0.0
     if seeds > 1:
         by_seed = table.mean(axis=0)
         residual = table - by_task[:, None] - by_seed + table.mean()
         noise = (residual**2).sum() / ((tasks - 1) * (seeds - 1))
         between = max(0.0, by_seed.var(ddof=1) - noise / tasks) / seeds
-
-    def reach(end: float) -> float:
-        variance = max(((end - found.value) / z) ** 2, floor) + between
-        quantile = stdtrit((seeds - 1) * (variance / between) ** 2, 0.975) if between else z
-        return float(quantile * math.sqrt(variance))
-
-    low, high = found.value - reach(found.low), found.value + reach(found.high)
+        by_seeds = float(stdtrit(seeds - 1, 0.975)) * math.sqrt(between)
+    low = found.value - math.hypot(found.value - min(found.low, centre - half), by_seeds)
+    high = found.value + math.hypot(max(found.high, centre + half) - found.value, by_seeds)
     if abs(table).max() <= 1:
         low, high = max(low, -1.0), min(high, 1.0)
     return found._replace(low=low, high=high)

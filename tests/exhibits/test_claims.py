@@ -60,6 +60,10 @@ def test_few_changed_tasks_need_what_mcnemar_needs(fixed, finding):
     assert RISES.finding(change) == finding
 
 
+def test_two_tasks_out_of_two_prove_nothing():
+    assert RISES.finding(over_tasks_and_seeds([pd.Series([1, 1])], "+.1%")) == "is inconclusive"
+
+
 def test_the_interval_covers_a_zero_effect_when_seeds_differ():
     random, covered, covered_by_one = np.random.default_rng(0), 0, 0
     for _ in range(100):
