@@ -82,7 +82,7 @@ def table_16(study: Study) -> Exhibit:
     )
     return study.exhibit("table_16_dialog_behaviour", "Dialog behaviour", text, panels)
 
-# %% ../../nbs/lib/exhibits/cost.ipynb #7ac9a398
+# %% ../../nbs/lib/exhibits/cost.ipynb #84c5f203
 _PUBLISHED = {
     "active_params_b": "active parameters (billions)",
     "reward": "reward",
@@ -139,7 +139,8 @@ def _against_compute(axes: Axes, panel: Panel) -> None:
     unit, score = ("total GFLOP", "pass rate") if ours else ("total PFLOP", "reward")
     points = zip(panel.labels, panel.values(unit), strict=True)
     for index, (name, cost) in enumerate(points):
-        look = plots.series_style(index, panel) | {"linestyle": "", "elinewidth": 0.9}
+        look = plots.series_style(index, panel)
+        look |= {"linestyle": "", "elinewidth": 0.9}
         value = panel.values(score)[index]
         axes.errorbar(cost.value, value.value, plots.spans([value]), label=name, **look)
         if ours:

@@ -20,7 +20,7 @@ from .tables import Cell, Value
 from ..stats.intervals import Estimate, bootstrap_mean, wilson
 from ..stats.passes import Floats
 
-# %% ../../nbs/lib/exhibits/estimates.ipynb #c7e38360
+# %% ../../nbs/lib/exhibits/estimates.ipynb #2ee69879
 class Part(NamedTuple):
     """The tasks whose `column` matches a pattern in full; by default, all of them."""
 
@@ -68,7 +68,7 @@ def mean_of(scores: pd.Series, style: str, families: pd.Series | None = None) ->
 
 def level(run: Evidence | None, column: str, part: Part = ALL) -> Value:
     """Return a run's mean score over some tasks; NaN without the run."""
-    if run is None:
+    if run is None or (column == "seq_frac" and column not in run.tasks):  # Nothing was played.
         return Value(math.nan)
     tasks = part.of(run.tasks)
     return mean_of(tasks[column], style_of(column), tasks["family"] if part.by_family else None)

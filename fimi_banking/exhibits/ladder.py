@@ -138,7 +138,7 @@ def graded_families(study: Study) -> Exhibit:
     text = f"{_BAND} No model is trained on a graded family. Intervals here also resample families."
     return study.exhibit("extra_graded_families", "The band and the graded families", text, panels)
 
-# %% ../../nbs/lib/exhibits/ladder.ipynb #0f58bccd
+# %% ../../nbs/lib/exhibits/ladder.ipynb #ea4e1513
 def _order_row(run: Evidence) -> dict[str, Cell]:
     tasks = run.tasks
     return {
@@ -155,8 +155,11 @@ def _order_row(run: Evidence) -> dict[str, Cell]:
 def table_18(study: Study) -> Exhibit:
     """Return set-based against order-strict scores, on both slices."""
     theirs: list[Row] = [
-        {"model": model, "strict": Value(stated(f"strict_{arm}"))}
-        | {"seq_frac": Value(stated(f"seq_frac_{arm}"))}
+        {
+            "model": model,
+            "strict": Value(stated(f"strict_{arm}")),
+            "seq_frac": Value(stated(f"seq_frac_{arm}")),
+        }
         for model, arm in (("E4B", "base"), ("E4B+GRPO", "grpo"))
     ]
     panels = [published("fimi_table18", "FiMI Banking, Table 18")]

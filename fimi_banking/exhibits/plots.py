@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'MARKERS', 'INK', 'MUTED', 'SAND', 'WIDTH', 'Plot', 'style', 'series_style', 'wrapped', 'figure_of',
            'side_by_side', 'label_axis', 'legend', 'spans', 'dots', 'bars', 'stacked', 'curves']
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #764e11ad
+# %% ../../nbs/lib/exhibits/plots.ipynb #fc7a1c50
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
 from .tables import Panel, Value
 
@@ -58,7 +59,7 @@ def series_style(index: int, panel: Panel) -> dict[str, Any]:
     marker = MARKERS[(index + index // len(COLOURS)) % len(MARKERS)]
     return {"color": colour, "marker": marker, "markerfacecolor": fill, "markersize": 5}
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #34066d31
+# %% ../../nbs/lib/exhibits/plots.ipynb #ef02ac8c
 Plot = Callable[[Axes, Panel], None]
 
 
@@ -117,7 +118,7 @@ def label_axis(axis: Any, label: str, example: Value | None = None) -> None:
 
 def legend(axes: Axes, columns: int = 3) -> None:
     """Put the legend under the axes, where it covers no data."""
-    below = matplotlib.transforms.offset_copy(axes.transAxes, axes.figure, y=-30, units="points")
+    below = axes.transAxes + ScaledTranslation(0, -30 / 72, axes.figure.dpi_scale_trans)
     options = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.5, "ncols": columns}
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, **options)
 
@@ -127,7 +128,7 @@ def spans(values: Sequence[Value]) -> list[list[float]]:
     reach = np.array([[v.value - v.low for v in values], [v.high - v.value for v in values]])
     return [list(side) for side in np.nan_to_num(reach).clip(0)]
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #390d4297
+# %% ../../nbs/lib/exhibits/plots.ipynb #d4bdf3ed
 def _series(panel: Panel, columns: Sequence[str]) -> dict[str, list[Value]]:
     return {c: panel.values(c) for c in columns or panel.columns[1:] if c in panel.columns}
 
@@ -188,7 +189,7 @@ def bars(label: str, columns: Sequence[str] = (), limit: float | None = None) ->
             height = 0.76 / len(series)
             middles = np.arange(len(values)) + (index - (len(series) - 1) / 2) * height
             whiskers = {"xerr": spans(values), "error_kw": {"elinewidth": 0.9, "ecolor": INK}}
-            look = _bar_style(index, panel) | whiskers
+            look: dict[str, Any] = _bar_style(index, panel) | whiskers
             axes.barh(middles, [v.value for v in values], height, label=name, **look)
         axes.set_xlim(0, limit)
         _rows_down(axes, panel, label, series)
@@ -224,7 +225,7 @@ def curves(label: str, columns: Sequence[str] = ()) -> Plot:
         for index, (name, values) in enumerate(series.items()):
             known = [(s.value, v) for s, v in zip(steps, values, strict=True) if v.value == v.value]
             x, points = [step for step, _ in known], [value for _, value in known]
-            look = series_style(index, panel) | {"linewidth": 1.1}
+            look: dict[str, Any] = series_style(index, panel) | {"linewidth": 1.1}
             look["linestyle"] = "-" if panel.source == "measured" else ":"
             look["markevery"], look["markersize"] = max(1, len(x) // 8), 4
             axes.plot(x, [v.value for v in points], label=name, **look)

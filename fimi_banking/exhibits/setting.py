@@ -22,7 +22,7 @@ from ..inputs import InputError, explain
 from ..tasks.families.deposits import open_fd
 from ..tasks.task import Action, Kind, UseCase
 
-# %% ../../nbs/lib/exhibits/setting.ipynb #9d99cd5d
+# %% ../../nbs/lib/exhibits/setting.ipynb #eb912998
 class _Counts(BaseModel):
     tasks: PositiveInt
     families: PositiveInt
@@ -81,8 +81,12 @@ def _use_case_rows(corpus: _Corpus) -> list[Row]:
     families = Counter(family.use_case for family in corpus.families.values())
     counts = {key: corpus.all.use_case.get(key, 0) for key in _USE_CASES}
     return [
-        {"use case": name, "families": families[key], "tasks": counts[key]}
-        | {"share of tasks": corpus.all.share(counts[key])}
+        {
+            "use case": name,
+            "families": families[key],
+            "tasks": counts[key],
+            "share of tasks": corpus.all.share(counts[key]),
+        }
         for key, (name, _) in _USE_CASES.items()
     ]
 
@@ -106,7 +110,7 @@ def table_01(study: Study) -> Exhibit:
     text = "Counts cover the whole corpus and have no interval. The paper gives no share for tax."
     return study.exhibit("table_01_use_cases", "Use cases", text, panels)
 
-# %% ../../nbs/lib/exhibits/setting.ipynb #5bffe06e
+# %% ../../nbs/lib/exhibits/setting.ipynb #5a5961f6
 _SPLITS = {
     "train": ("Training", "Shallow and deep families."),
     "validation": ("Validation", "Chooses checkpoints."),
@@ -140,11 +144,16 @@ def _quantity_rows(corpus: _Corpus) -> list[Row]:
 def _split_rows(corpus: _Corpus) -> list[Row]:
     kinds: tuple[Kind, ...] = ("seq", "edge", "tools", "happy")
     return [
-        {"split": name, "tasks": part.tasks, "families": part.families}
-        | {kind: part.share(part.kind.get(kind, 0)) for kind in kinds}
-        | {"should refuse": part.share(part.outcome.get("refuse", 0))}
-        | {"graded": part.share(part.group.get("graded", 0))}
-        | {"mean chain": part.mean_chain, "longest": max(part.chain, default=0)}
+        {
+            "split": name,
+            "tasks": part.tasks,
+            "families": part.families,
+            **{str(kind): part.share(part.kind.get(kind, 0)) for kind in kinds},
+            "should refuse": part.share(part.outcome.get("refuse", 0)),
+            "graded": part.share(part.group.get("graded", 0)),
+            "mean chain": part.mean_chain,
+            "longest": max(part.chain, default=0),
+        }
         for name, part in {**corpus.splits, "all": corpus.all}.items()
     ]
 

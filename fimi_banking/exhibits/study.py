@@ -57,7 +57,7 @@ def measured(
     names = tuple(dict.fromkeys(run.name for run in used))
     return Panel("measured", f"{what} ({origin(used)}; {suites})", body, names)
 
-# %% ../../nbs/lib/exhibits/study.ipynb #fb9ee2f7
+# %% ../../nbs/lib/exhibits/study.ipynb #e2b4e0c8
 MAX_RUNS = 500
 _ARMS = (
     *("base", "grpo", "control", "grpo_guarded"),
@@ -66,6 +66,8 @@ _ARMS = (
 
 
 def _is_run(folder: Path) -> bool:
+    if (folder / "report.html").is_file() and not any(folder.glob("*.jsonl*")):
+        return False  # Exhibits, which have a manifest of their own.
     marks = (MANIFEST, "run.json", "trajectories.jsonl", "trajectories.jsonl.xz")
     return not folder.name.startswith(".") and any((folder / name).is_file() for name in marks)
 

@@ -24,7 +24,7 @@ from .notebooks import execute
 from .schedule import Stage, run_stages
 from ..settings.locations import notebooks
 
-# %% ../../nbs/lib/pipeline/figures.ipynb #5205b92c
+# %% ../../nbs/lib/pipeline/figures.ipynb #44ae2afe
 _SCORER = """
 import sys
 from fimi_banking.exhibits.evidence import score_into
@@ -38,7 +38,7 @@ except InputError as error:
 
 
 def _score(folders: Sequence[Path], scores: Path) -> None:
-    command = [sys.executable, "-P", "-X", "utf8", "-c", _SCORER, scores, *folders]
+    command = [sys.executable, "-P", "-X", "utf8", "-c", _SCORER, *map(str, [scores, *folders])]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     ended = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", env=environment)
     if ended.returncode == 2:
@@ -62,14 +62,18 @@ def _scoring(study: Study, scores: Path, jobs: int) -> list[Stage]:
         for index in range(count)
     ]
 
-# %% ../../nbs/lib/pipeline/figures.ipynb #e4bd1fd8
+# %% ../../nbs/lib/pipeline/figures.ipynb #90ab50ef
 EXECUTED = "executed"
+
+
+def _require_free(out: Path, names: set[str]) -> None:
+    if foreign := sorted(name for name in names if (out / name).exists()):
+        raise InputError(f"{out / foreign[0]}: is not from an earlier build; choose another --out")
 
 
 def _install(staged: Path, out: Path, earlier: set[str]) -> None:
     names = {path.name for path in staged.iterdir()}
-    if foreign := sorted(name for name in names - earlier if (out / name).exists()):
-        raise InputError(f"{out / foreign[0]}: is not from an earlier build; choose another --out")
+    _require_free(out, names - earlier)
     out.mkdir(parents=True, exist_ok=True)
     for name in sorted(names, key=lambda name: name != "manifest.json"):
         shutil.copyfile(staged / name, out / name)
@@ -82,9 +86,11 @@ def draw(runs: str | Path, out: str | Path, jobs: int | None = None) -> dict[str
     study, out, jobs = Study.load(runs), Path(out), jobs or min(os.cpu_count() or 1, 4)
     if not study.runs:
         raise InputError(f"{runs}: holds no run to draw. {' '.join(study.left_out)}")
-    if out.resolve().is_relative_to(Path(runs).resolve()):
-        raise InputError(f"{out}: lies inside the runs; choose another --out")
+    inside = any(out.resolve().is_relative_to(run.folder.resolve()) for run in study.runs)
+    if inside or out.resolve() == Path(runs).resolve():
+        raise InputError(f"{out}: is one of the runs, or their folder; choose another --out")
     earlier, sources = earlier_files(out), sorted(notebooks("paper").glob("*.ipynb"))
+    _require_free(out, {"report.html"} - earlier)
     with tempfile.TemporaryDirectory(prefix="fimi-figures-") as name:
         scores, staged, drawn = (Path(name, part) for part in ("scores", "staged", "drawn"))
         stages = _scoring(study, scores, jobs)
