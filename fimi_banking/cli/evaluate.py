@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fimi_banking.bank.setup import BankSetup
     from fimi_banking.tasks.task import Task
 
-# %% ../../nbs/lib/cli/evaluate.ipynb #57705d67
+# %% ../../nbs/lib/cli/evaluate.ipynb #5690e267
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.usage = "%(prog)s --model M [--base-url URL] [--split S] [--out RUN] [options]"
@@ -42,18 +42,24 @@ def _tasks(arguments: argparse.Namespace) -> "tuple[list[Task], BankSetup | None
     """Return the tasks, their bank, and what else the run must record about them."""
     if arguments.data:
         from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
+        from fimi_banking.benchmarks.tau_indian.importing import EDITED, REJECTED, rejection
         from fimi_banking.benchmarks.tau_indian.scoring import warnings_about
 
         if arguments.families:
             raise InputError("--families chooses among our tasks; with --data use --split")
         dataset = load_dataset(arguments.data, arguments.split, arguments.limit)
         arguments.split = dataset.split
-        if not options.wants_llm(arguments, "customer"):
-            for task in dataset.tasks:
-                if not task.brief.stages:
-                    cause = f"task {task.id} has no script, so it needs an LLM customer"
-                    raise InputError(f"{cause}; name its model with --customer-model")
-        for note in (*dataset.notes, *warnings_about([task.tags for task in dataset.tasks])):
+        unscripted = next((task for task in dataset.tasks if not task.brief.stages), None)
+        if unscripted and not options.wants_llm(arguments, "customer"):
+            cause = "was edited after its export" if EDITED in unscripted.tags else "has no script"
+            raise InputError(
+                f"task {unscripted.id} {cause}, so it needs an LLM customer;"
+                " name its model with --customer-model"
+            )
+        notes = [*dataset.notes, *warnings_about([task.tags for task in dataset.tasks])]
+        rejected = [task for task in dataset.tasks if REJECTED in task.tags]
+        notes += [f"Rejected in {rejection(task, dataset.setup)}" for task in rejected[:5]]
+        for note in notes:
             print(f"Note: {note}", file=sys.stderr)
         return dataset.tasks, dataset.setup, dataset.config()
 

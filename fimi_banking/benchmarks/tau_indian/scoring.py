@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ActionDbScorer', 'warnings_about', 'played_bank', 'run_results']
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #f3c6287a
+# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #ac63013d
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from ...bank.setup import BankSetup
 from ...bank.state import ISSUED
 from ..tau2.results import own_figures
 from .bank import scoring_bank
-from .importing import NO_ACTIONS, OTHER_BASIS, REJECTED
+from .importing import EDITED, NO_ACTIONS, OTHER_BASIS, REJECTED
 from ...chat.messages import ToolCall
 from ...chat.trajectory import Trajectory
 from ...reward.checks import listed
@@ -59,12 +59,13 @@ class ActionDbScorer(ReferenceScorer):
         gold, calls = list(task.gold_calls), enumerate(trajectory.calls)
         return {number: call for number, call in calls if gold and not self.pure(gold, [call])}
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #4df7c66f
+# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #1f738baf
 _CATEGORIES = {"happy": "Ctrl", "seq": "Seq", "edge": "Edge", "tools": "Tools"}
 _WARNINGS = {
     REJECTED: "Tasks with a gold action that this bank rejects, so that DB expects no change of it",
     NO_ACTIONS: "Tasks with no list of gold actions, which ACTION × DB passes whatever is done",
     OTHER_BASIS: "Tasks whose reward_basis is not ACTION and DB, scored by those two all the same",
+    EDITED: "Exported tasks that were edited since, and are read from their standard fields alone",
 }
 
 

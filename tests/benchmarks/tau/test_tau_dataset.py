@@ -221,6 +221,7 @@ def test_doubtful_tasks_are_announced_and_counted(fimi, tmp_path):
         outcome = fimi(*EVAL, "--base-url", server.url, "--data", data, "--out", tmp_path / "run")
     for text in outcome.err, " ".join(json.loads(outcome.out)["notes"]):
         assert "1 (tag gold_rejected)" in text and "1 (tag no_actions)" in text
+    assert "rl_hpb_1: toggle_card_freeze: Card CARD9 is not linked" in outcome.err
 
 
 def test_an_added_tool_in_any_gold_chain_offers_them_all(tmp_path):

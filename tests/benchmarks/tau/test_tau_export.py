@@ -84,7 +84,11 @@ def test_an_edit_to_the_standard_fields_counts(tmp_path):
     del entry["evaluation_criteria"]["actions"][0]
     (tmp_path / "tasks.json").write_text(json.dumps([entry], sort_keys=True))
     [task] = load_dataset(tmp_path).tasks
-    assert (len(task.gold), task.brief.stages) == (len(original.gold) - 1, ())
+    assert (len(task.gold), task.brief.stages, task.tags) == (
+        len(original.gold) - 1,
+        (),
+        ("edited",),
+    )
 
 
 def test_two_customers_with_one_id_stay_apart(tmp_path):
