@@ -69,7 +69,7 @@ class Benchmark:
         tables = {f"{name}: {line.work}": line.table() for name, line in self.lines.items()}
         return as_text(head, tables)
 
-# %% ../../nbs/lib/speed/suite.ipynb #955273fa
+# %% ../../nbs/lib/speed/suite.ipynb #3a1f99ea
 LINES: dict[str, Callable[[float], Line]] = {
     line.__name__: line
     for line in (in_process, over_http, in_flight, bootstrap, long_run, start_up, rollouts)
@@ -96,8 +96,12 @@ def bench(
     elif not named and find_spec("torch") is None:
         del chosen["rollouts"]
         skipped["rollouts"] = "it needs the `train` extra"
-    for number, (name, measure) in enumerate(chosen.items(), start=1):
-        print(f"[{number}/{len(chosen)}] {name}", file=sys.stderr, flush=True)
-        line = measure(scale)
-        lines[name] = line if scale == 1 else line.without_speed_targets()
+    try:
+        for number, (name, measure) in enumerate(chosen.items(), start=1):
+            print(f"[{number}/{len(chosen)}] {name}", file=sys.stderr, flush=True)
+            line = measure(scale)
+            lines[name] = line if scale == 1 else line.without_speed_targets()
+    finally:
+        if 0 < len(lines) < len(chosen):  # Ctrl-C or an error does not lose what was measured.
+            print("", *lines.values(), sep="\n\n", file=sys.stderr)
     return Benchmark(lines, skipped, scale, machine)

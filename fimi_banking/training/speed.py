@@ -20,7 +20,7 @@ from .checkpoints import chat_format
 from .local import LocalModel
 from .sampling import Job
 
-# %% ../../nbs/lib/training/speed.ipynb #8312b853
+# %% ../../nbs/lib/training/speed.ipynb #525a2430
 class GenerateLoop:
     """A `Sampler` that makes one greedy `generate` call for each job and keeps nothing."""
 
@@ -72,8 +72,12 @@ def rollout_speed(
     tokenizer: PreTrainedTokenizerBase,
     tasks: Sequence[Task],
     max_tokens: int = 160,
+    turn_budget: int = 12,
 ) -> RolloutSpeed:
-    """Play `tasks` greedily both ways, all at once. Times include the bank and the customer."""
+    """Play `tasks` greedily both ways, all at once. Times include the bank and the customer.
+
+    The short `turn_budget` keeps a model that repeats itself from filling the measurement.
+    """
     template, greedy = chat_format(model, tokenizer), Decoding(0.0, max_tokens=max_tokens)
     played, seconds = [], []
     threads = torch.get_num_threads()
@@ -81,9 +85,9 @@ def rollout_speed(
     try:
         for sampler in (None, GenerateLoop(model, template.stop_ids)):
             policy = LocalModel(model, template, greedy, sampler=sampler)
-            play_all(tasks[:1], policy)  # One-off set-up is charged to neither side.
+            play_all(tasks[:1], policy, turn_budget=2)  # Set-up is charged to neither side.
             start = time.process_time()
-            played.append(play_all(tasks, policy, concurrency=len(tasks)))
+            played.append(play_all(tasks, policy, concurrency=len(tasks), turn_budget=turn_budget))
             seconds.append(time.process_time() - start)
     finally:
         torch.set_num_threads(threads)

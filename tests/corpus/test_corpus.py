@@ -32,14 +32,18 @@ def test_the_whole_corpus_passes_every_gate_and_is_the_same_in_any_process(fimi,
     assert {row["use_case"] for row in heldout} >= {"schemes", "insurance", "tax", "accounts_kyc"}
 
     command = "import sys; from fimi_banking.cli.main import main; sys.exit(main())"
-    words = ["tasks", "--split", "deep", "--out", tmp_path / "deep.jsonl"]
     other = os.environ | {"PYTHONHASHSEED": "7"}
-    subprocess.run([sys.executable, "-c", command, *words], env=other, check=True)
-    assert (tmp_path / "deep.jsonl").read_bytes() in (tmp_path / "all.jsonl").read_bytes()
+    for split in ("deep", "unseen"):  # Between them they hold every family.
+        words = ["tasks", "--split", split, "--out", tmp_path / "part.jsonl"]
+        subprocess.run([sys.executable, "-c", command, *words], env=other, check=True)
+        part = (tmp_path / "part.jsonl").read_bytes()
+        assert part.count(b"\n") == SIZES[split] and part in (tmp_path / "all.jsonl").read_bytes()
 
 
 def test_the_quick_subset_is_disjoint_too():
-    corpus = {name: load_split(name, families="core") for name in ("train", "validation", "heldout")}
+    corpus = {
+        name: load_split(name, families="core") for name in ("train", "validation", "heldout")
+    }
     assert list(gates.no_leakage(corpus, default_setup())) == []
     assert {task.kind for task in corpus["heldout"]} == set(KIND_MIX)
     assert len(select("core")) >= 16
