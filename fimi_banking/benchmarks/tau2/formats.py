@@ -118,7 +118,7 @@ class TauTask(Loose):
     evaluation_criteria: Criteria = Field(default_factory=Criteria)
     fimi: dict[str, Any] = {}
 
-# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #92272c89
+# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #40ea2955
 class Sampling(Loose):
     """The one entry of `llm_args` that is read."""
 
@@ -143,7 +143,7 @@ class Environment(Loose):
 class RunInfo(Loose):
     """A run's settings."""
 
-    num_trials: int | None = Field(None, ge=1, le=10_000)
+    num_trials: int | None = Field(default=None, ge=1, le=10_000)
     max_steps: int | None = None
     max_errors: int | None = None
     git_commit: str | None = None
@@ -192,7 +192,7 @@ class Simulation(Loose):
     """One episode."""
 
     task_id: Name
-    trial: int | None = Field(None, ge=0, lt=10_000)
+    trial: int | None = Field(default=None, ge=0, lt=10_000)
     termination_reason: Annotated[str, _LOWER] = ""
     reward_info: RewardInfo | None = None
     messages: list[Turn] = []

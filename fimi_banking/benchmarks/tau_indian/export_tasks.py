@@ -42,7 +42,7 @@ def _documents(setup: BankSetup) -> Iterator[tuple[str, str]]:
         provenance.append({"topic": topic, **sources[passages[0].label], "sections": sources})
     yield "kb/provenance.json", _indented(provenance)
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/export_tasks.ipynb #dfbfdd11
+# %% ../../../nbs/lib/benchmarks/tau_indian/export_tasks.ipynb #7e62be75
 _INSTRUCTION = "You are a bank's assistant. Serve the customer with your tools, within the policy."
 
 
@@ -52,7 +52,7 @@ def _shares_tools(task: Task) -> bool:
 
 def _tasks_and_customers(tasks: Iterable[Task], setup: BankSetup) -> Iterator[tuple[str, str]]:
     records: dict[str, str] = {}
-    entries = []
+    entries: list[str] = []
     for task in tasks:
         key = task.customer_id
         if records.get(key, task.customer) != task.customer:  # Two customers drew the same id.

@@ -59,7 +59,7 @@ class ActionDbScorer(ReferenceScorer):
         gold, calls = list(task.gold_calls), enumerate(trajectory.calls)
         return {number: call for number, call in calls if gold and not self.pure(gold, [call])}
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #1f738baf
+# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #3f0e9b7f
 _CATEGORIES = {"happy": "Ctrl", "seq": "Seq", "edge": "Edge", "tools": "Tools"}
 _WARNINGS = {
     REJECTED: "Tasks with a gold action that this bank rejects, so that DB expects no change of it",
@@ -82,9 +82,11 @@ def _passed(trial: Trial, scorer: ActionDbScorer) -> bool:
 
 
 def _view(view: EpisodeView, trial: Trial, scorer: ActionDbScorer) -> EpisodeView:
+    if not (task := task_of(trial)).brief.stages:  # The format gives no outcome and no persona.
+        facts = {key: text for key, text in view.facts.items() if key != "customer"}
+        view = replace(view, facts=facts, facets={"family": task.family, "kind": task.kind})
     if (trajectory := trial.trajectory) is None or not trial.complete:
         return view
-    task = task_of(trial)
     found = scorer.score(task, trajectory)
     missed = [task.gold[n] for n, made in scorer.matched(task, trajectory).items() if not made]
     problems = [f"no call matches {step.name} {step.arguments}" for step in missed]

@@ -14,6 +14,7 @@ from fimi_banking.benchmarks.tau_indian.export_tasks import export_tasks
 from fimi_banking.benchmarks.tau_indian.scoring import ActionDbScorer
 from fimi_banking.chat.model import OutageError
 from fimi_banking.chat.replay import FunctionModel
+from fimi_banking.corpus import splits
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.env.reference import play_steps
 from fimi_banking.inputs import read_json
@@ -99,6 +100,14 @@ def test_two_customers_with_one_id_stay_apart(tmp_path):
     export_tasks({"heldout": [first, second]}, tmp_path)
     records = [json.loads(task.customer) for task in load_dataset(tmp_path).tasks]
     assert records == [json.loads(first.customer), json.loads(second.customer)]
+
+
+def test_the_whole_corpus_keeps_its_splits(fimi, tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "SIZES", dict.fromkeys(splits.SIZES, 3))
+    words = ["--split", "all", "--families", "open_fd", "--limit", "2", "--out", tmp_path]
+    assert fimi("export", *words).status == 0
+    for name in (*splits.SIZES, "reserve"):
+        assert [name in task.id for task in load_dataset(tmp_path, name).tasks] == [True, True]
 
 
 @pytest.fixture(scope="module")
