@@ -130,7 +130,7 @@ def case_counts(study: Study) -> Exhibit:
     figure = plots.figure_of([row], 5.8)
     return _exhibit(study, "figure_2_cases", "cases by axis and domain", text, panels, figure)
 
-# %% ../../nbs/lib/exhibits/indic.ipynb #817a74aa
+# %% ../../nbs/lib/exhibits/indic.ipynb #f38722b4
 _SHARES = {"pass^k": "always_pass", "pass@k": "ever_pass", "mean": "passed"}
 _SHARES |= {"inconsistent": "learnable", "failed all": "always_fail"}
 _COUNTS = {"pass^3": "strict", "pass@3": "at_least_once", "mean": "mean_single_run"}
@@ -209,7 +209,7 @@ def per_axis(study: Study) -> Exhibit:
     short = {row["model"]: row["short_name"] for row in printed("indicbankbench_leaderboard")}
     counts, sizes, titles = strict_by_axis().rename(columns=short), axis_sizes(), axis_titles()
     theirs: list[Row] = [
-        {"axis": titles[axis], "cases": int(n)} | {m: int(k) for m, k in counts.loc[axis].items()}
+        {"axis": titles[axis], "cases": int(n), **{m: int(k) for m, k in counts.loc[axis].items()}}
         for axis, n in sizes.items()
     ]
     rates: list[Row] = [
