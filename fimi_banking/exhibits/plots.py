@@ -128,7 +128,7 @@ def spans(values: Sequence[Value]) -> list[list[float]]:
     reach = np.array([[v.value - v.low for v in values], [v.high - v.value for v in values]])
     return [list(side) for side in np.nan_to_num(reach).clip(0)]
 
-# %% ../../nbs/lib/exhibits/plots.ipynb #d4bdf3ed
+# %% ../../nbs/lib/exhibits/plots.ipynb #1eb96c7d
 def _series(panel: Panel, columns: Sequence[str]) -> dict[str, list[Value]]:
     return {c: panel.values(c) for c in columns or panel.columns[1:] if c in panel.columns}
 
@@ -141,7 +141,8 @@ def _place(name: str, panel: Panel, columns: Sequence[str]) -> int:
 def _rows_down(axes: Axes, panel: Panel, label: str, series: dict[str, list[Value]]) -> None:
     names = [name if len(name) <= 32 else name[:31] + "…" for name in panel.labels]
     axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.5, -0.5)
+    spare = max(3 - len(names), 0) / 2  # A lone bar should not fill the axes.
+    axes.set_ylim(len(names) - 0.5 + spare, -0.5 - spare)
     axes.tick_params(axis="y", length=0)
     known = (v for values in series.values() for v in values if not math.isnan(v.value))
     label_axis(axes.xaxis, label, next(known, None))

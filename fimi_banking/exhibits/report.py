@@ -20,12 +20,12 @@ import jinja2
 from .study import SUITES, Study, origin
 from ..inputs import read_json, read_table
 
-# %% ../../nbs/lib/exhibits/report.ipynb #03b9dd2e
+# %% ../../nbs/lib/exhibits/report.ipynb #83a5c08a
 LEDGER = "claims"
 SECTIONS = {
     "Setting": "table_01 table_02 figure_01",
     "Preferences": "figure_02 table_03 table_04 table_05 table_06 table_07 table_08 table_09"
-    " figure_03 extra_dpo extra_conduct",
+    " figure_03 extra_dpo",
     "Tasks and reward": "table_10 figure_04 figure_05 figure_06 figure_07 table_11",
     "Ladder": "table_12 figure_08 table_13 figure_09 extra_graded table_18",
     "GRPO": "extra_grpo table_14 figure_10 figure_11 table_19 extra_seeds extra_splits"

@@ -22,7 +22,7 @@ from ..inputs import InputError, explain
 from ..tasks.families.deposits import open_fd
 from ..tasks.task import Action, Kind, UseCase
 
-# %% ../../nbs/lib/exhibits/setting.ipynb #eb912998
+# %% ../../nbs/lib/exhibits/setting.ipynb #85c43ae2
 class _Counts(BaseModel):
     tasks: PositiveInt
     families: PositiveInt
@@ -103,7 +103,7 @@ def table_01(study: Study) -> Exhibit:
     ]
     duties = [{"use case": name, "the assistant must": duty} for name, duty in _USE_CASES.values()]
     panels = [
-        Panel("implemented", "the use cases of FiMI Banking, Table 1", duties),
+        Panel("implemented", "the paper's five use cases, and what spans them", duties),
         Panel("published", "FiMI Banking, Table 10", theirs),
         _counted(study, "our generated corpus", _use_case_rows),
     ]
