@@ -13,6 +13,7 @@ from support.scores import case_run, dpo_record, grpo_record, task_run, whole_st
 from fimi_banking.benchmarks.conduct_measures import headline_change
 from fimi_banking.exhibits import claims, conduct, indic, preference, preference_setup, selection
 from fimi_banking.exhibits.cases import CONDUCT, OVER_REFUSAL
+from fimi_banking.exhibits.evidence import Evidence
 from fimi_banking.exhibits.quantities import gain
 from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.tables import Value
@@ -146,6 +147,14 @@ def test_one_trial_gives_no_band_and_another_model_no_pocket_verdict():
     assert lines["grpo_pass_rate_gain"]["verdict"] == "analogue disagrees"
     for name in ("learnable_band", "grpo_learnable_change", "grpo_token_change"):
         assert (lines[name]["verdict"], lines[name]["measured"]) == ("not measured", "")
+
+
+def test_one_inverted_rung_fails_the_ladder_but_not_its_span(monkeypatch):
+    rungs = {"ladder_32x2": (1, 0.2), "ladder_64x2": (2, 0.8), "base": (3, 0.5)}
+    monkeypatch.setattr(Evidence, "parameters", property(lambda run: rungs[run.arm][0]))
+    lines = ledger_of(*(task_run(arm, rate, tasks=200) for arm, (_, rate) in rungs.items()))
+    assert lines["ladder_span"]["verdict"] == "pocket analogue agrees"
+    assert lines["ladder_steps"]["verdict"] == "pocket analogue disagrees"
 
 
 def test_no_runs_give_no_finding():
