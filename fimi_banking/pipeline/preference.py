@@ -137,7 +137,7 @@ def chosen_source(profile: Profile, student: Model, judge: Model | None = None) 
         )
     return Teacher(local, recipe.candidates, judge, departure)
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #353c264f
+# %% ../../nbs/lib/pipeline/preference.ipynb #a1434298
 def pairs_folder(out: str | Path) -> Path:
     """Return where the pairs of the stage in `out` are kept."""
     folder = Path(out).absolute()
@@ -169,9 +169,8 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     )
     pairs, tools = read_pairs(folder)
     if not pairs:
-        raise InputError(
-            f"{folder}: {report['divergences']:,} divergences gave no pair; report.json says why"
-        )
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in report["left_out"].items())
+        raise InputError(f"{folder}: the replay gave no pair ({reasons or 'no divergence'})")
     named = recipe.model_copy(update={"teacher_checkpoint": Path(recipe.teacher_checkpoint).name})
     validate = conduct_validator(profile, tokenizer)
     outcome = train_dpo(model, tokenizer, pairs, named, out, tools=tools, validate=validate)
