@@ -23,8 +23,10 @@ from ...runs.summary import as_text
 from ...stats.intervals import balanced_mean, paired_bootstrap
 from ...stats.significance import holm, mcnemar_p
 
-# %% ../../../nbs/lib/benchmarks/indic/leaderboard.ipynb #c38e8113
+# %% ../../../nbs/lib/benchmarks/indic/leaderboard.ipynb #3bea5e0a
 def _interval(value: float, low: float, high: float, style: str = ".1f") -> str:
+    if pd.isna(low):  # Too few cases to resample.
+        return f"{100 * value:{style}}"
     return f"{100 * value:{style}} [{100 * low:{style}}, {100 * high:{style}}]"
 
 
