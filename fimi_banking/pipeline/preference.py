@@ -54,7 +54,7 @@ def preference_dialogs(profile: Profile) -> Dialogs:
     """Return the same conversations as dialogs, for supervised training."""
     return [conversation.messages for conversation in preference_conversations(profile)]
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #8c6bb0b0
+# %% ../../nbs/lib/pipeline/preference.ipynb #7371ad8a
 class Attempt(NamedTuple):
     """One play of a case. `group` is refuse, look_alike or task."""
 
@@ -89,21 +89,19 @@ def conduct_measures(played: Sequence[Attempt]) -> dict[str, float]:
 
 def conduct_validator(profile: Profile, tokenizer: Any) -> "Validator":
     """Return a validator that plays the profile's share of the validation cases."""
-    from accelerate import PartialState
-    from accelerate.utils import gather_object
-
     from fimi_banking.training.local import LocalModel
+    from fimi_banking.training.processes import shared_out
 
     cases = conduct_cases("validation", profile.dpo.validation_cases)
 
     def validate(model: Any) -> dict[str, float]:
-        policy, state = LocalModel(model, tokenizer, cast.decoding(profile)), PartialState()
+        policy = LocalModel(model, tokenizer, cast.decoding(profile))
         blind, was_training = policy.format.omits_schemas, model.training
         fitting = [case for case in cases if not (blind and case.axis == UNSEEN_TOOLS)]
-        share = fitting[state.process_index :: state.num_processes]
-        played = attempts(share, policy, profile.evaluation.concurrency)
+        concurrency = profile.evaluation.concurrency
+        played = shared_out(fitting, lambda share: attempts(share, policy, concurrency))
         model.train(was_training)
-        return conduct_measures(gather_object(played))
+        return conduct_measures(played)
 
     return validate
 
@@ -137,7 +135,7 @@ def chosen_source(profile: Profile, student: Model, judge: Model | None = None) 
         )
     return Teacher(local, recipe.candidates, judge, departure)
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #a1434298
+# %% ../../nbs/lib/pipeline/preference.ipynb #cd15c27f
 def pairs_folder(out: str | Path) -> Path:
     """Return where the pairs of the stage in `out` are kept."""
     folder = Path(out).absolute()
@@ -146,12 +144,11 @@ def pairs_folder(out: str | Path) -> Path:
 
 def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "Outcome":
     """Build pairs from the divergences of the checkpoint `start`, and train it on them."""
-    from accelerate import PartialState
-
     from fimi_banking.training.dpo import dpo_config, train_dpo
     from fimi_banking.training.local import LocalModel
     from fimi_banking.training.mining import build_pairs, write_report
     from fimi_banking.training.pairs import read_pairs
+    from fimi_banking.training.processes import is_main_process
 
     recipe, folder = profile.dpo, pairs_folder(out)
     model, tokenizer = load_student(profile, start)
@@ -174,6 +171,6 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     named = recipe.model_copy(update={"teacher_checkpoint": Path(recipe.teacher_checkpoint).name})
     validate = conduct_validator(profile, tokenizer)
     outcome = train_dpo(model, tokenizer, pairs, named, out, tools=tools, validate=validate)
-    if PartialState().is_main_process:
+    if is_main_process():
         write_report(folder, report | {"training": outcome.manifest["pairs"]})
     return outcome
