@@ -82,7 +82,7 @@ def table_16(study: Study) -> Exhibit:
     )
     return study.exhibit("table_16_dialog_behaviour", "Dialog behaviour", text, panels)
 
-# %% ../../nbs/lib/exhibits/cost.ipynb #84c5f203
+# %% ../../nbs/lib/exhibits/cost.ipynb #88ae3177
 _PUBLISHED = {
     "active_params_b": "active parameters (billions)",
     "reward": "reward",
@@ -98,7 +98,7 @@ def _gflop(run: Evidence, *columns: str) -> Value:
     if not run.parameters:
         return Value(math.nan)
     compute = 2 * run.parameters * per_task(run, *columns).sum(axis=1) / 1e9
-    style = ",.3f" if compute.mean() < 10 else ",.0f"
+    style = ",.4f" if compute.mean() < 10 else ",.0f"
     return Value.of(bootstrap_mean(compute, resamples=RESAMPLES), style)
 
 
