@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from fimi_banking.cli.main import main as fimi
 from fimi_banking.env.reference import reference_dialog
+from fimi_banking.pipeline import preference
 from fimi_banking.settings.recipes import GrpoRecipe, SftRecipe
-from fimi_banking.training import grpo, stage
+from fimi_banking.training import grpo, mining, stage
 from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.record import Outcome
 from fimi_banking.training.sft import train_sft
 from support.trained import card_tasks
 from support.vllm_stand_in import without_nccl
@@ -26,6 +29,7 @@ GRPO = GrpoRecipe(
     entropy_bonus=0,
 )
 SFT = SftRecipe(steps=2, batch_size=4, warmup_steps=0)
+DPO = "train dpo --profile smoke --set dpo.conversations=16 --set dpo.validation_cases=5"
 
 
 def run(name, checkpoint, out, patch, **settings):
@@ -48,6 +52,11 @@ def run(name, checkpoint, out, patch, **settings):
         if name == "sft":
             dialogs = [reference_dialog(task) for task in card_tasks(8)]
             outcome = train_sft(model, tokenizer, dialogs, SFT, out)
+        elif name == "dpo":
+            spies.setattr(preference, "load_student", lambda *_: (model, tokenizer))
+            spies.setattr(mining, "PART", 8)  # So that each rank replays a share.
+            assert fimi([*DPO.split(), "--model", str(checkpoint), "--out", str(out)]) == 0
+            outcome = Outcome.load(out)
         else:
             tasks, recipe = card_tasks(6, "train"), GRPO.model_copy(update=settings)
             outcome = grpo.train_grpo(model, tokenizer, tasks, card_tasks(1), recipe, out)
@@ -57,7 +66,8 @@ def run(name, checkpoint, out, patch, **settings):
 def main(checkpoint, folder, url):
     patch = pytest.MonkeyPatch()
     without_nccl(patch)
-    stages = {"sft": {}, "local": {}, "vllm": {"rollouts": "vllm_server", "vllm_url": url}}
+    stages = {"sft": {}, "dpo": {}, "local": {}}
+    stages["vllm"] = {"rollouts": "vllm_server", "vllm_url": url}
     seen = {
         name: run(name, checkpoint, Path(folder, name), patch, **settings)
         for name, settings in stages.items()

@@ -23,12 +23,14 @@ def launched(trained_checkpoint, tmp_path_factory):
 def test_two_processes(launched, trained_checkpoint, tmp_path, monkeypatch):
     """One test, so that xdist pays for one launch."""
     folder, engine, (first, second) = launched
-    for name in ("sft", "local", "vllm"):
+    for name in ("sft", "dpo", "local", "vllm"):
         ours, theirs = first[name], second[name]
         assert ours["weights"] == theirs["weights"] and len(set(ours["weights"])) == 3, name
         assert ours["final"] == theirs["final"] == weights_hash(load_checkpoint(folder / name)[0])
     for name in ("local", "vllm"):
         assert max(first[name]["lengths"][0]) != max(second[name]["lengths"][0])
+
+    assert first["dpo"]["log"][0]["validation_cases"] == 5
 
     # vLLM was sent the weights of every step, and the twelve episodes of a step all at once.
     assert engine.versions == first["vllm"]["weights"]
