@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PHRASES', 'NEAR', 'PATIENCE', 'cues_of', 'ScriptedCustomer', 'ScriptedSimulator']
 
-# %% ../../nbs/lib/env/scripted.ipynb #9e826258
+# %% ../../nbs/lib/env/scripted.ipynb #3d9b288e
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from .episode import CustomerTurn
 from .language import Understanding, understand
 from .vocabulary import Cues, deeds_in
 from ..inputs import InputError
-from ..tasks.task import Brief, Fact, Persona, Task
+from ..tasks.task import Brief, Persona, Task
 
 # %% ../../nbs/lib/env/scripted.ipynb #158f51cb
 PHRASES: dict[Persona, dict[str, tuple[str, ...]]] = {

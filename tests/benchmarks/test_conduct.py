@@ -173,7 +173,9 @@ def test_the_headline_counts_cases_and_trials():
 
 def test_unseen_tools_do_not_apply_to_a_model_without_schemas(tmp_path, monkeypatch):
     probe = refusing_probe()
-    monkeypatch.setattr(FunctionModel, "describe", lambda _: {"model": "probe", "sees_tool_schemas": False})
+    monkeypatch.setattr(
+        FunctionModel, "describe", lambda _: {"model": "probe", "sees_tool_schemas": False}
+    )
     run = evaluate_conduct(probe, tmp_path, limit=20, trials=1, progress=False)
     assert UNSEEN_TOOLS in run.manifest.notes["not_applicable"]
     axes = set(load_results(tmp_path).frame["axis"])

@@ -78,8 +78,13 @@ def dpo_record(method, departure=None, fall=0.06):
         for s in range(1, 91)
     ]
     pairs = {
-        "method": method, "departure": departure, "prompts": "same", "similarity": 0.5,
-        "divergences": 500, "pairs": 400, "left_out": {"repeated": 100},
+        "method": method,
+        "departure": departure,
+        "prompts": "same",
+        "similarity": 0.5,
+        "divergences": 500,
+        "pairs": 400,
+        "left_out": {"repeated": 100},
         "kinds": {"wrong_call": {"arguments": 100, "tool": 50}, "bad_reply": {"checks": 350}},
         "categories": {"adversarial": 300, "calculations": 100},
         "training": {"trained_on": 390, "left_out": {"duplicate": 10}},

@@ -65,5 +65,5 @@ def test_a_conversation_that_cannot_happen_is_refused(steps, cause):
 
 
 def test_every_family_survives_json():
-    for task in (family.task(index) for family in families() for index in range(4)):
+    for task in (each.task(index) for each in families() for index in range(4)):
         assert Task.from_dict(orjson.loads(task.to_json())) == task
