@@ -3,6 +3,7 @@
 import ast
 import filecmp
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,7 +84,7 @@ def test_no_command_imports_torch_before_it_needs_a_local_model():
 def test_every_command_has_help_with_an_example(fimi, command):
     result = fimi(command, "--help")
     assert result.status == 0
-    assert f"fimi {command} " in result.out.rpartition("xample")[2] + " "
+    assert re.search(rf"(?is)examples?:.*fimi {command}\b", result.out)
 
 
 def test_a_bad_command_line_gets_one_line(fimi):

@@ -27,7 +27,7 @@ from ..tasks.task import Task
 from .local import LocalModel, Trace
 from .stage import Validator
 
-# %% ../../nbs/lib/training/rollouts.ipynb #b6ed9c3d
+# %% ../../nbs/lib/training/rollouts.ipynb #0712963f
 RewardName = Literal["strict", "paper", "guarded"]
 
 
@@ -43,9 +43,9 @@ class Rollout:
 
     @property
     def customer_fault(self) -> bool:
-        """Whether the simulated customer made a mistake."""
+        """Whether the simulated customer made a mistake of its own."""
         faults = self.trajectory.faults if self.trajectory else ()
-        return any(fault.actor == "customer" for fault in faults)
+        return any(fault.actor == "customer" and fault.kind != "not_understood" for fault in faults)
 
     def training_reward(self, name: RewardName) -> float | None:
         """Return the reward to learn from, or None if the episode says nothing of the policy."""

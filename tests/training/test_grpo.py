@@ -6,14 +6,20 @@ from support.gradients import watch_loss
 from support.trained import card_tasks
 from trl import GRPOTrainer
 
+from fimi_banking.chat.messages import Message
 from fimi_banking.chat.model import OutageError
+from fimi_banking.chat.replay import FunctionModel
+from fimi_banking.env.driver import play_all
 from fimi_banking.env.scripted import ScriptedCustomer, ScriptedSimulator
 from fimi_banking.inputs import InputError
 from fimi_banking.reward.judge import RuleBasedJudge
+from fimi_banking.reward.score import score
 from fimi_banking.settings.recipes import GrpoRecipe
 from fimi_banking.training import grpo, stage
 from fimi_banking.training.checkpoints import chat_format, load_checkpoint, weights_hash
 from fimi_banking.training.grpo import grpo_config, train_grpo
+from fimi_banking.training.local import Trace
+from fimi_banking.training.rollouts import Rollout
 from fimi_banking.training.toys import toy_model, toy_tokenizer
 
 TASKS, VALIDATION = card_tasks(8, "train"), card_tasks(4)
@@ -181,6 +187,13 @@ def test_pitfall_4_faults_of_others_neither_teach_nor_move_the_baseline(
         (0, 0.25) if trouble == "hang_up" else (4, 0)
     )
     assert len(rows) == 16 and row["grad_norm"] == 0 and not unpadded(rows)
+
+
+def test_a_message_that_the_scripted_customer_cannot_read_is_still_scored():
+    gibberish = FunctionModel(lambda _: Message("assistant", "Who won the match?"))
+    [played] = play_all([task := TASKS[0]], gibberish)
+    assert {fault.kind for fault in played.faults} == {"not_understood"}
+    assert Rollout(task, Trace(), played, score(task, played)).training_reward("guarded") == 0
 
 
 def test_a_lasting_outage_stops_the_run_and_it_resumes_to_the_same_end(student, tmp_path):
