@@ -14,8 +14,8 @@ from ..runs.compare import compare
 from ..runs.records import Run
 from ..runs.summary import Table, as_text, summarise
 
-# %% ../../nbs/lib/pipeline/headline.ipynb #b935647f
-def _rate(value: float, low: float, high: float, sign: str = "") -> str:
+# %% ../../nbs/lib/pipeline/headline.ipynb #7aa0b86f
+def _rate(value: float, low: float, high: float, *, sign: str = "") -> str:
     return f"{value * 100:{sign}.1f} [{low * 100:{sign}.1f}, {high * 100:{sign}.1f}]"
 
 
@@ -31,7 +31,7 @@ def _task_tables(runs: Path) -> dict[str, Table]:
         )
     changes = [["change", "pass rate, points", f"McNemar p on pass^{data['trials']}, after Holm"]]
     for pair in compare(list(results.values())).pairs:
-        gain = _rate(pair["pass_rate"]["difference"], *pair["pass_rate"]["ci"], "+")
+        gain = _rate(pair["pass_rate"]["difference"], *pair["pass_rate"]["ci"], sign="+")
         changes.append([f"{pair['earlier']} → {pair['later']}", gain, f"{pair['holm_p']:.2g}"])
     size = f"{data['tasks']:,} held-out bank tasks × {data['trials']} trials"
     return {size: levels, "Paired by task": changes}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-# %% ../../nbs/lib/pipeline/schedule.ipynb #6abf8091
+# %% ../../nbs/lib/pipeline/schedule.ipynb #cbe5a45d
 _HEARTBEAT_SECONDS = 20
 
 
@@ -22,7 +22,7 @@ class Stage:
     """A piece of work. `progress` describes it while it runs."""
 
     name: str
-    run: Callable[[], None]
+    run: Callable[[], object]
     needs: tuple[str, ...] = ()
     finished: bool = False
     progress: Callable[[], str] = str

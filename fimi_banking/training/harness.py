@@ -19,7 +19,7 @@ from lm_eval.utils import handle_non_serializable
 from ..inputs import InputError, suggestion
 from .checkpoints import load_tokenizer, visible_gpus
 
-# %% ../../nbs/lib/training/harness.ipynb #5e8fd07a
+# %% ../../nbs/lib/training/harness.ipynb #20b34042
 _KEPT = ("results", "group_subtasks", "n-samples", "n-shot", "versions", "date", "lm_eval_version")
 
 
@@ -45,7 +45,10 @@ class Harness:
         for unknown in sorted(set(tasks) - self.tasks):
             raise InputError(f"tasks: no task {unknown!r}; {suggestion(unknown, self.tasks)}")
         device = "cuda" if visible_gpus() else "cpu"
-        backends = {"hf": {"device": device, "batch_size": 8}, "vllm": {"max_model_len": 16_384}}
+        backends: dict[str, dict[str, Any]] = {
+            "hf": {"device": device, "batch_size": 8},
+            "vllm": {"max_model_len": 16_384},
+        }
         if backend not in backends:
             raise InputError(f"backend: no backend {backend!r}; {suggestion(backend, backends)}")
         if not tasks:
