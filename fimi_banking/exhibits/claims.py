@@ -62,7 +62,7 @@ def _points(change: float) -> Value:
 def _trained(table: str, column: str, model: str = "E4B+GRPO") -> float:
     return number(table, model, column) - number(table, "E4B", column)
 
-# %% ../../nbs/lib/exhibits/claims.ipynb #b2bc9bb5
+# %% ../../nbs/lib/exhibits/claims.ipynb #c2e5de3f
 def _reinforcement() -> Iterator[Claim]:
     overall, gains = _trained("fimi_figure11", "overall"), "extra_grpo_gains"
     yield Claim(
@@ -274,7 +274,7 @@ def _environment() -> Iterator[Claim]:
     )
     yield Claim(
         "graded_band_change",
-        "Graded families do not widen the smallest model's band",
+        "Graded families do not widen the band of the smallest competent model",
         _points(stated("band_with_graded") - stated("band_without_graded")),
         "§5",
         "extra_graded_families",

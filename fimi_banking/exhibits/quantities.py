@@ -101,7 +101,7 @@ def token_change(study: Study) -> Reading:
     value = over_tasks_and_seeds([column for _, column in table.items()], "+.3f")
     return Reading(value, [run for pair in pairs for run in pair], len(pairs))
 
-# %% ../../nbs/lib/exhibits/quantities.ipynb #bcce57dc
+# %% ../../nbs/lib/exhibits/quantities.ipynb #0e509065
 def of_run(arm: str, suite: str, value_of: Callable[[Evidence], Value]) -> Quantity:
     """Return a quantity of one run."""
     return lambda study: (
@@ -140,8 +140,12 @@ def deep_minus_shallow(score: str) -> Quantity:
 
 
 def graded_band(study: Study) -> Reading:
-    """Return how far the graded families move the smallest model's learnable band."""
-    runs = [run for run in study.ladder("deep", own=False)[:1] if run.trials > 1]
+    """Return how far the graded families move the band of the smallest model off the floor.
+
+    A model that passes under a fifth of the tasks has almost no band, whatever the families are.
+    """
+    ladder = study.ladder("deep", own=False)
+    runs = [run for run in ladder if run.trials > 1 and run.tasks["passed"].mean() >= 0.2][:1]
     return Reading(graded_change(runs[0]), runs) if runs else Reading()
 
 

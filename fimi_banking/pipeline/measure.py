@@ -19,7 +19,7 @@ from ..runs.evaluate import evaluate
 from ..runs.records import Run, RunWriter
 from ..settings.profiles import Profile
 
-# %% ../../nbs/lib/pipeline/measure.ipynb #f3120b06
+# %% ../../nbs/lib/pipeline/measure.ipynb #716ae94c
 def evaluate_on(
     suite: Suite, profile: Profile, model: Model, out: Path, notes: dict[str, Any]
 ) -> Run:
@@ -36,7 +36,7 @@ def evaluate_on(
             out,
             simulator=cast.simulator(profile),
             judge=cast.judge(profile),
-            trials=settings.trials if suite == "heldout" else 1,
+            trials=1 if suite == "unseen" else settings.trials,
             **shared,
         )
     if incomplete := run.incomplete():
