@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,7 +57,9 @@ def installed(tmp_path_factory):
     def start(*words):
         command = [sys.executable, *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=home, env=environment, **pipes)
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, cwd=home, env=environment, preexec_fn=heed, **pipes)
 
     return SimpleNamespace(home=home, site=site, start=start, fimi=str(site / "bin" / "fimi"))
 
