@@ -62,3 +62,8 @@ def test_a_bad_setting_is_named(tmp_path, line, cause):
 def test_an_unknown_profile_suggests_the_nearest():
     with pytest.raises(InputError, match="did you mean 'laptop'"):
         load_profile("labtop")
+
+
+def test_only_the_pocket_students_name_ignores_case():
+    for written, read in (("Pocket", "pocket"), ("Org/Pocket", "Org/Pocket")):
+        assert load_profile("quick", [f"student.model={written}"]).student.model == read

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Template', 'Frozen', 'Student', 'Recipe', 'SftRecipe', 'GrpoRecipe']
 
-# %% ../../nbs/lib/settings/recipes.ipynb #da27dcc6
+# %% ../../nbs/lib/settings/recipes.ipynb #46669508
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-# %% ../../nbs/lib/settings/recipes.ipynb #a27d3bc0
+# %% ../../nbs/lib/settings/recipes.ipynb #d4024251
 Template = Literal["own", "hermes", "hermes_compact"]
 
 
@@ -28,6 +28,11 @@ class Student(Frozen):
     layers: int = Field(default=4, gt=0)
     vocabulary: int = Field(default=1152, gt=0)
     chat_template: Template = "own"
+
+    @field_validator("model")
+    @classmethod
+    def _pocket_in_any_case(cls, name: str) -> str:
+        return "pocket" if name.lower() == "pocket" else name
 
 # %% ../../nbs/lib/settings/recipes.ipynb #10a94a75
 class Recipe(Frozen):
