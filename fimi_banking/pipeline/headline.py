@@ -14,7 +14,7 @@ from ..runs.compare import compare
 from ..runs.records import Run
 from ..runs.summary import Table, as_text, summarise
 
-# %% ../../nbs/lib/pipeline/headline.ipynb #7aa0b86f
+# %% ../../nbs/lib/pipeline/headline.ipynb #2414ddae
 def _rate(value: float, low: float, high: float, *, sign: str = "") -> str:
     return f"{value * 100:{sign}.1f} [{low * 100:{sign}.1f}, {high * 100:{sign}.1f}]"
 
@@ -53,4 +53,8 @@ def headline(runs: str | Path) -> str:
     head = [f"Measured: profile {notes['profile']}, {student}, with 95% intervals."]
     if notes["student"] == "pocket":
         head.append("These are pocket analogues. They say nothing about the paper's models.")
+    for name in ("grpo", "control", "dpo-conduct", "dpo_control-conduct"):
+        arm = Run.load(Path(runs, name)).manifest.notes
+        if arm["training"]["best_step"] == 0:
+            head.append(f"{arm['arm']} equals base: no checkpoint beat step 0 on validation.")
     return as_text(head, _task_tables(Path(runs)) | _conduct_table(Path(runs)))
