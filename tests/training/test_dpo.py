@@ -135,7 +135,7 @@ def test_the_logged_loss_is_the_formula_against_a_frozen_reference(tokenizer, tm
         assert log[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
 
 
-def test_the_trainer_reads_exactly_the_original_arguments_and_schemas(tmp_path, monkeypatch):
+def test_pitfall_9_the_trainer_reads_the_original_arguments_and_schemas(tmp_path, monkeypatch):
     """As nested Arrow columns, each tool would gain the other's keys as nulls."""
     tokenizer, texts, collate = toy_tokenizer(), [], dpo.collate
 
