@@ -1,4 +1,4 @@
-"""The example of docs/extending.md: a tool and a family from outside the package."""
+"""The example of docs/develop/extending.md: a tool and a family from outside the package."""
 
 import runpy
 import subprocess
@@ -36,7 +36,7 @@ def test_the_example_passes_the_gates_and_leaves_the_package_as_it_was(capsys):
 
 
 def test_the_page_shows_the_example_as_it_is():
-    page = (ROOT / "docs" / "extending.md").read_text("utf-8")
+    page = (ROOT / "docs/develop/extending.md").read_text("utf-8")
     assert EXAMPLE.read_text("utf-8").partition("\n\n\n")[2] in page
 
 

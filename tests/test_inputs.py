@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from fimi_banking.inputs import (
+from fimi_banking.files.inputs import (
     InputError,
     parse_json,
     read_jsonl,

@@ -17,7 +17,19 @@ from fimi_banking.cli.main import COMMANDS
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "fimi_banking"
 LAYERS = [
-    *("inputs", "settings", "chat", "stats", "bank", "tasks", "env", "reward", "corpus", "runs"),
+    *(
+        "files",
+        "settings",
+        "chat",
+        "stats",
+        "bank",
+        "tasks",
+        "language",
+        "env",
+        "reward",
+        "corpus",
+        "runs",
+    ),
     *("benchmarks", "training", "exhibits", "pipeline", "serve", "speed", "cli", "__main__"),
 ]
 HEAVY = {"accelerate", "datasets", "lm_eval", "peft", "torch", "transformers", "trl", "vllm"}

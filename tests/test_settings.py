@@ -1,6 +1,6 @@
 import pytest
 
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.settings.profiles import load_profile
 
 CLEAN = "[DEFAULT]\ngrpo.steps = 7\n[mine]\ngrpo.reward = guarded\ndata.train_tasks = 2000\n"

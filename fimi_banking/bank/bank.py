@@ -17,7 +17,7 @@ from .money import rupee_json
 from .setup import BankSetup, default_setup
 from .state import BankError, Record, State
 from .toolbox import Arguments, Toolbox
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 
 # %% ../../nbs/lib/bank/bank.ipynb #d0dfba5a
 @dataclass(frozen=True, slots=True)

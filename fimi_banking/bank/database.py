@@ -16,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, V
 
 from .arguments import Day, real_day
 from .state import Record
-from ..inputs import InputError, explain, read_json, suggestion
+from ..files.inputs import InputError, explain, read_json, suggestion
 
 # %% ../../nbs/lib/bank/database.ipynb #11567bc8
 _Rupees = Annotated[float, Field(strict=True, ge=-1e13, le=1e13)]

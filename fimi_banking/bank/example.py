@@ -16,7 +16,7 @@ from .money import rupee_json
 from .rates import DATA, Rates, default_rates
 from .state import BankError, Record, State
 from .toolbox import Tool
-from ..inputs import read_json
+from ..files.inputs import read_json
 
 # %% ../../nbs/lib/bank/example.ipynb #7e7866ab
 def example_customer() -> Record:

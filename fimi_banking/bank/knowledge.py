@@ -21,7 +21,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 import fimi_banking
-from ..inputs import InputError, explain, read_json, read_text
+from ..files.inputs import InputError, explain, read_json, read_text
 
 # %% ../../nbs/lib/bank/knowledge.ipynb #8097adf4
 FORMAT_VERSION = 1

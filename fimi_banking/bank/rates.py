@@ -16,7 +16,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from .money import exact
-from ..inputs import InputError, explain, read_json
+from ..files.inputs import InputError, explain, read_json
 
 # %% ../../nbs/lib/bank/rates.ipynb #3d785d60
 DATA = Path(str(files("fimi_banking"))) / "data"

@@ -16,7 +16,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 import fimi_banking
-from ..inputs import InputError, explain, read_json, suggestion
+from ..files.inputs import InputError, explain, read_json, suggestion
 
 # %% ../../nbs/lib/bank/rules.ipynb #5d1c30d2
 RULES_VERSION = 1

@@ -30,7 +30,7 @@ from fimi_banking.bank.tools import (
     service,
     tax,
 )
-from ..inputs import InputError, read_text
+from ..files.inputs import InputError, read_text
 
 # %% ../../nbs/lib/bank/setup.ipynb #730170b8
 TODAY = date(2026, 7, 16)

@@ -19,7 +19,7 @@ from .database import Database
 from .money import rupee_json
 from .setup import BankSetup, default_setup
 from .toolbox import Arguments
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/bank/store.ipynb #4649549b
 STORE_VERSION = 1

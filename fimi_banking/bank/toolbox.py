@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 
 from .arguments import canonical_form, is_free_text
 from .state import BankError, Record
-from ..inputs import suggestion
+from ..files.inputs import suggestion
 
 # %% ../../nbs/lib/bank/toolbox.ipynb #3a53ce99
 Arguments: TypeAlias = str | Mapping[str, Any]

@@ -28,7 +28,7 @@ from ..corpus.conduct.conversations import Conversation, conversations
 from ..corpus.conduct.records import ground_truth
 from ..corpus.conduct.scenarios import SUITE_SIZES
 from ..corpus.conduct.scene import UNSEEN_TOOLS, Expectation, Scenario
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from ..runs.records import Run
 from ..tasks.task import Action
 

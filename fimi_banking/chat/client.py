@@ -25,7 +25,7 @@ from .endpoint import HIDDEN, Endpoint
 from .messages import Message
 from .model import Decoding, OutageError, Reply, Request
 from .replies import ServerError, fault_in_error, read_reply, well_formed
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/chat/client.ipynb #c86f76a1
 def wire_form(message: Message, reasoning_field: str | None = None) -> dict[str, Any]:

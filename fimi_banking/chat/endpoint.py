@@ -14,7 +14,7 @@ import re
 import urllib.request
 from urllib.parse import SplitResult, parse_qsl, quote, quote_plus, unquote, urlsplit
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/chat/endpoint.ipynb #c6ed5759
 HIDDEN = "[hidden]"

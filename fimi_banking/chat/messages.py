@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 import orjson
 
-from ..inputs import InputError, parse_json
+from ..files.inputs import InputError, parse_json
 
 # %% ../../nbs/lib/chat/messages.ipynb #6510c1ce
 def to_json(value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from .answers import split_reasoning
+from .json_answers import split_reasoning
 from .markup import leaked_markup
 from .messages import Message, ToolCall
 from .model import Reply

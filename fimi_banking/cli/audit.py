@@ -9,7 +9,7 @@ __all__ = ['configure', 'run']
 import argparse
 
 from ..chat.messages import to_json
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/audit.ipynb #7174d36c
 def configure(parser: argparse.ArgumentParser) -> None:

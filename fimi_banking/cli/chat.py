@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .options import add_model_options, number, open_checked
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 
 if TYPE_CHECKING:
     from fimi_banking.bank.setup import BankSetup

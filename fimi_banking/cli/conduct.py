@@ -13,13 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import options
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/conduct.ipynb #fd1c50b1
 def _eval(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.conduct import evaluate_conduct
     from fimi_banking.benchmarks.conduct_measures import headline
-    from fimi_banking.benchmarks.indic.judge import LLMJudge
+    from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
     from fimi_banking.benchmarks.indic.results import load_results
 
     folder = options.run_folder(arguments, arguments.model, "conduct", arguments.split)
@@ -29,7 +29,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         folder,
         split=arguments.split,
         limit=arguments.limit,
-        judge=LLMJudge(options.open_checked(arguments, "judge")) if by_model else None,
+        judge=LLMCaseJudge(options.open_checked(arguments, "judge")) if by_model else None,
         trials=arguments.trials,
         seed=arguments.seed,
         concurrency=arguments.concurrency,

@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import options
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 if TYPE_CHECKING:
     from fimi_banking.bank.setup import BankSetup

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from . import options
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/export.ipynb #2684c374
 def configure(parser: argparse.ArgumentParser) -> None:

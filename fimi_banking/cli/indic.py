@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 
 from ..chat.messages import to_json
 from . import options
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at once.
     from fimi_banking.benchmarks.indic.case import CaseBank
-    from fimi_banking.benchmarks.indic.judge import LLMJudge
+    from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
     from fimi_banking.benchmarks.indic.prompts import Prompts
-    from fimi_banking.benchmarks.indic.verdict import Judge
+    from fimi_banking.benchmarks.indic.verdict import CaseJudge
 
 # %% ../../nbs/lib/cli/indic.ipynb #b75b27f3
 def _warn(text: str) -> None:
@@ -84,21 +84,21 @@ def _grade(arguments: argparse.Namespace) -> int:
     return 1 if any("error" in row for row in rows) else 0
 
 # %% ../../nbs/lib/cli/indic.ipynb #5d8c521b
-def _judge_model(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "LLMJudge":
-    from fimi_banking.benchmarks.indic.judge import LLMJudge
+def _judge_model(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "LLMCaseJudge":
+    from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
 
     cache = None if arguments.no_cache else folder / "judge_cache"
-    return LLMJudge(options.open_checked(arguments, "judge"), prompts, cache)
+    return LLMCaseJudge(options.open_checked(arguments, "judge"), prompts, cache)
 
 
-def _judge(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "Judge":
-    from fimi_banking.benchmarks.indic.rules import RuleBasedJudge
+def _judge(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "CaseJudge":
+    from fimi_banking.benchmarks.indic.rules import RuleBasedCaseJudge
 
     if options.wants_llm(arguments, "judge"):
         return _judge_model(arguments, prompts, folder)
     if arguments.judge_prompt or arguments.resolver_prompt:
         raise InputError("a judge's prompt needs a judge; name its model with --judge-model")
-    return RuleBasedJudge()
+    return RuleBasedCaseJudge()
 
 
 def _finish(arguments: argparse.Namespace, folder: Path) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 
 # %% ../../nbs/lib/cli/main.ipynb #1858b027
 COMMANDS = {

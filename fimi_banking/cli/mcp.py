@@ -12,7 +12,7 @@ import signal
 import sys
 
 from .options import number
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 
 # %% ../../nbs/lib/cli/mcp.ipynb #d8678a65
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 
-from ..inputs import InputError, parse_json
+from ..files.inputs import InputError, parse_json
 
 if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at once.
     from fimi_banking.bank.setup import BankSetup
@@ -131,7 +131,7 @@ def add_role_options(parser: argparse.ArgumentParser, role: str) -> None:
 def open_checked(arguments: argparse.Namespace, role: str = "") -> "Model":
     """Return a role's model, after a trial request unless `--no-probe` was given."""
     from fimi_banking.chat.model import run_sync
-    from fimi_banking.chat.probe import probe
+    from fimi_banking.chat.preflight import probe
 
     model = open_model(arguments, role)
     if not getattr(arguments, "no_probe", False):

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from . import options
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/report.ipynb #27d94e9b
 def configure(parser: argparse.ArgumentParser) -> None:

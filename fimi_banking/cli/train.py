@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .options import add_json_option
 from .profile_options import add_profile_options, open_profile, show_findings
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/train.ipynb #dccb899d
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -21,9 +21,9 @@ from ..chat.trajectory import Trajectory
 from .splits import SHALLOW, TRAINED, instance
 from ..env.reference import finished_episode
 from ..env.replay import apply
-from ..inputs import InputError
+from ..files.inputs import InputError
+from ..language.values import says_value
 from ..reward.score import score
-from ..reward.values import says_value
 from ..tasks.fields import plain
 from ..tasks.script import succeeded
 from ..tasks.task import Task

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from ..chat.messages import to_json
 from .gates import corpus_problems, require, task_problems
 from .splits import corpus_parts, load_split
-from ..inputs import write_atomically
+from ..files.inputs import write_atomically
 from ..tasks.family import Family
 from ..tasks.task import Task
 

@@ -13,7 +13,7 @@ from itertools import count, islice
 from typing import TypeVar
 
 from ..bank.setup import BankSetup
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from ..tasks.catalog import select
 from ..tasks.family import Family, Pool
 from ..tasks.task import Task

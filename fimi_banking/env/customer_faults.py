@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from .vocabulary import words
+from ..language.vocabulary import words
 from ..tasks.task import Fact
 
 # %% ../../nbs/lib/env/customer_faults.ipynb #f01c9d4e

@@ -10,9 +10,9 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from .idioms import REQUEST, VERB_LAST, WARNING, WH
-from .sentences import Sentence, fields_in, read_sentence
-from fimi_banking.env.vocabulary import (
+from ..language.idioms import REQUEST, VERB_LAST, WARNING, WH
+from ..language.sentences import Sentence, fields_in, read_sentence
+from fimi_banking.language.vocabulary import (
     DETAILS,
     Cues,
     choice_in,

@@ -18,8 +18,8 @@ from .customer_faults import readings, states, unsourced
 from .episode import CustomerTurn
 from .language import Understanding, agrees, understand
 from .scripted import NEAR, cues_of
-from .vocabulary import words
-from ..inputs import InputError
+from ..files.inputs import InputError
+from ..language.vocabulary import words
 from ..tasks.task import Fact, Stage, Task
 
 # %% ../../nbs/lib/env/llm_customer.ipynb #04818bf3

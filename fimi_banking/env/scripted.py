@@ -16,8 +16,8 @@ from ..chat.messages import Message
 from ..chat.model import derive_seed
 from .episode import CustomerTurn
 from .language import Understanding, understand
-from .vocabulary import Cues, deeds_in
-from ..inputs import InputError
+from ..files.inputs import InputError
+from ..language.vocabulary import Cues, deeds_in
 from ..tasks.task import Brief, Persona, Task
 
 # %% ../../nbs/lib/env/scripted.ipynb #158f51cb

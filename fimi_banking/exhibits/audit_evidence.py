@@ -15,7 +15,7 @@ from pandas.io.formats.style import Styler
 from ..bank.setup import BankSetup
 from ..chat.messages import ToolCall
 from .audit_scorers import Sample
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.checks import CheckResult
 from ..reward.mutations import with_calls
 from ..reward.score import Score, score

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ..bank.setup import BankSetup
 from ..chat.trajectory import Trajectory
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.agreement import AGREE, FAULT, Referee
 from ..reward.amendments import DIFFERENCES
 from ..reward.mutations import MUTATIONS, mutate

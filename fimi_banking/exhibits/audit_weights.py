@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .audit_scorers import Sample
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.checks import WEIGHTS
 from ..stats.intervals import bootstrap_mean, paired_bootstrap
 

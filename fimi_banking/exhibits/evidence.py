@@ -18,7 +18,7 @@ from typing import Any, Self
 import orjson
 import pandas as pd
 
-from ..inputs import write_atomically
+from ..files.inputs import write_atomically
 from ..runs.manifest import MANIFEST, Trial
 from ..runs.records import Run
 from ..runs.results import Results

@@ -16,7 +16,7 @@ from .published import printed, value_of
 from .publishing import Exhibit
 from .study import Study
 from .tables import Panel, Row, Value
-from ..inputs import InputError, read_json
+from ..files.inputs import InputError, read_json
 
 # %% ../../nbs/lib/exhibits/general.ipynb #1f4c3f1b
 BENCHMARKS = {

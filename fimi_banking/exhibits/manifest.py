@@ -16,7 +16,7 @@ import orjson
 
 from .. import __version__
 from .study import Study
-from ..inputs import InputError, read_json, write_atomically
+from ..files.inputs import InputError, read_json, write_atomically
 
 # %% ../../nbs/lib/exhibits/manifest.ipynb #97bc5db2
 FORMAT, VERSION, NAME = "fimi-exhibits", 1, "manifest.json"

@@ -18,7 +18,7 @@ from .published import printed
 from .publishing import Exhibit
 from .study import QUICK, Study, measured
 from .tables import Panel, Row, Value
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/exhibits/preference_setup.ipynb #75331f12
 def table_02(study: Study) -> Exhibit:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import fimi_banking
 from .tables import Cell, Panel, Value
-from ..inputs import read_table
+from ..files.inputs import read_table
 
 # %% ../../nbs/lib/exhibits/published.ipynb #72d2e1f7
 FOLDER = Path(fimi_banking.__file__).parent / "data" / "published"

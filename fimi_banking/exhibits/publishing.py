@@ -22,7 +22,7 @@ from fimi_banking.exhibits.tables import (
     to_latex,
     to_markdown,
 )
-from ..inputs import write_atomically
+from ..files.inputs import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from .published import printed
 from .publishing import Exhibit
 from .study import QUICK, Study
 from .tables import Panel, Row
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/exhibits/recipe.ipynb #49df9903
 def _settings(config: Mapping[str, Any]) -> dict[str, str]:

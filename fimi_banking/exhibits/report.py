@@ -18,7 +18,7 @@ from typing import Any
 import jinja2
 
 from .study import SUITES, Study, origin
-from ..inputs import read_json, read_table
+from ..files.inputs import read_json, read_table
 
 # %% ../../nbs/lib/exhibits/report.ipynb #83a5c08a
 LEDGER = "claims"

@@ -18,7 +18,7 @@ from .published import number, printed, value_of
 from .publishing import Exhibit
 from .study import QUICK, Study
 from .tables import Cell, Panel, Row, Value
-from ..inputs import InputError, explain
+from ..files.inputs import InputError, explain
 from ..tasks.families.deposits import open_fd
 from ..tasks.task import Action, Kind, UseCase
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from .evidence import CASE_SUITES, Evidence
 from .publishing import Exhibit
 from .tables import Panel, Row
-from ..inputs import InputError, read_json
+from ..files.inputs import InputError, read_json
 from ..runs.manifest import MANIFEST, described
 from ..settings.locations import project_root
 

@@ -19,7 +19,7 @@ from typing import Any
 import jinja2
 import orjson
 
-from ..inputs import InputError, write_atomically
+from ..files.inputs import InputError, write_atomically
 from ..runs.results import Results
 from ..runs.summary import counted, summarise
 from ..runs.views import EpisodeView

@@ -10,8 +10,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ..bank.setup import default_setup
-from ..inputs import InputError
-from . import cast
+from ..files.inputs import InputError
+from . import roles
 from .preference import conduct_validator, preference_dialogs
 from .stages import load_student, supervised_dialogs, tasks_of
 from .workspace import Workspace
@@ -27,9 +27,9 @@ def matched_steps(cpu_seconds: float, tokens_per_second: float, tokens_per_step:
 # %% ../../nbs/lib/pipeline/control.ipynb #e4490f2a
 def train_control(workspace: Workspace, name: str) -> "Outcome":
     """Train the control arm `name`, once the arm that it matches has finished."""
-    from fimi_banking.training.checkpoints import chat_format
+    from fimi_banking.training.generation.rollouts import World, task_validator
+    from fimi_banking.training.models.checkpoints import chat_format
     from fimi_banking.training.record import Outcome
-    from fimi_banking.training.rollouts import World, task_validator
     from fimi_banking.training.sft import train_sft
 
     arm, profile = workspace.arm(name)
@@ -41,8 +41,8 @@ def train_control(workspace: Workspace, name: str) -> "Outcome":
         dialogs, validate = preference_dialogs(profile), conduct_validator(profile, tokenizer)
     else:
         dialogs, tasks = supervised_dialogs(profile), tasks_of(profile, "validation")
-        world = World(cast.simulator(profile), cast.judge(profile))
-        validate = task_validator(tokenizer, tasks, cast.decoding(profile), world=world)
+        world = World(roles.simulator(profile), roles.judge(profile))
+        validate = task_validator(tokenizer, tasks, roles.decoding(profile), world=world)
 
     tools, steps = default_setup().toolbox.schemas, profile.control.steps
     if profile.study.supervised_start:

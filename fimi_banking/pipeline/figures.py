@@ -19,16 +19,16 @@ from typing import Any
 from ..exhibits.manifest import earlier_files, manifest_of, write_manifest
 from ..exhibits.report import report
 from ..exhibits.study import Study
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .notebooks import execute
-from .schedule import Stage, run_stages
+from .schedule import Job, run_stages
 from ..settings.locations import notebooks
 
 # %% ../../nbs/lib/pipeline/figures.ipynb #44ae2afe
 _SCORER = """
 import sys
 from fimi_banking.exhibits.evidence import score_into
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 try:
     score_into(sys.argv[1], sys.argv[2:])
 except InputError as error:
@@ -46,7 +46,7 @@ def _score(folders: Sequence[Path], scores: Path) -> None:
     ended.check_returncode()
 
 
-def _scoring(study: Study, scores: Path, jobs: int) -> list[Stage]:
+def _scoring(study: Study, scores: Path, jobs: int) -> list[Job]:
     folders = [run.folder for run in sorted(study.runs, key=lambda run: run.suite)]
     count = min(jobs, len(folders))
 
@@ -54,7 +54,7 @@ def _scoring(study: Study, scores: Path, jobs: int) -> list[Stage]:
         return f"{len(list(scores.glob('*.json')))} of {len(folders)} runs scored"
 
     return [
-        Stage(
+        Job(
             f"scoring {index + 1}/{count}",
             partial(_score, folders[index::count], scores),
             progress=progress,
@@ -102,7 +102,7 @@ def draw(runs: str | Path, out: str | Path, jobs: int | None = None) -> dict[str
                 "out": drawn / source.stem,
             }
             run = partial(execute, source, Path(name, EXECUTED, source.name), parameters, 1)
-            stages.append(Stage(source.stem, run, scored))
+            stages.append(Job(source.stem, run, scored))
         run_stages(stages, jobs)
         staged.mkdir()
         study = Study.load(runs, scores)

@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from ..exhibits.general import BENCHMARKS
-from ..inputs import InputError, read_json, write_atomically
+from ..files.inputs import InputError, read_json, write_atomically
 from .workspace import Workspace
 
 # %% ../../nbs/lib/pipeline/general.ipynb #64b58b40
@@ -55,7 +55,7 @@ def measure_general(
     models = {name: _model_of(workspace, name) for name in arms}
     if not find_spec("lm_eval"):
         raise InputError("Table 15 needs lm-evaluation-harness: install the `general` extra")
-    from fimi_banking.training.harness import Harness
+    from fimi_banking.training.general_benchmarks import Harness
 
     harness = Harness(definitions)
     tasks = [task for task, _ in BENCHMARKS.values() if task in harness.tasks]

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..benchmarks.conduct import evaluate_conduct
 from ..chat.model import Model, OutageError
-from . import cast
+from . import roles
 from .plan import Suite
 from .stages import tasks_of
 from .workspace import Workspace
@@ -34,8 +34,8 @@ def evaluate_on(
             tasks_of(profile, suite, settings.tasks),
             model,
             out,
-            simulator=cast.simulator(profile),
-            judge=cast.judge(profile),
+            simulator=roles.simulator(profile),
+            judge=roles.judge(profile),
             trials=1 if suite == "unseen" else settings.trials,
             **shared,
         )
@@ -51,7 +51,7 @@ def evaluate_arm(workspace: Workspace, name: str) -> list[Run]:
 
     arm, profile = workspace.arm(name)
     source, template = workspace.checkpoint(name), profile.student.chat_template
-    model = LocalModel.load(source, cast.decoding(profile), chat_template=template)
+    model = LocalModel.load(source, roles.decoding(profile), chat_template=template)
     notes = {
         "profile": profile.name,
         "arm": name,

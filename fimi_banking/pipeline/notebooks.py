@@ -17,7 +17,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
 from ..chat.model import OutageError
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 
 # %% ../../nbs/lib/pipeline/notebooks.ipynb #77161c0e
 class ThisPython(AsyncKernelManager):

@@ -23,13 +23,13 @@ from ..corpus.conduct.conversations import Conversation, conversations
 from ..corpus.conduct.leaks import find_leaks
 from ..corpus.conduct.scenarios import SUITE_SIZES, draw_scenarios
 from ..corpus.conduct.scene import UNSEEN_TOOLS, is_refusal_axis
-from ..inputs import InputError
-from . import cast
+from ..files.inputs import InputError
+from . import roles
 from .stages import Dialogs, load_student
 from ..settings.profiles import Profile
 
 if TYPE_CHECKING:
-    from fimi_banking.training.chosen import Source
+    from fimi_banking.training.pair_mining.chosen import Source
     from fimi_banking.training.record import Outcome
     from fimi_banking.training.stage import Validator
 
@@ -95,7 +95,7 @@ def conduct_validator(profile: Profile, tokenizer: Any) -> "Validator":
     cases = conduct_cases("validation", profile.dpo.validation_cases)
 
     def validate(model: Any) -> dict[str, float]:
-        policy = LocalModel(model, tokenizer, cast.decoding(profile))
+        policy = LocalModel(model, tokenizer, roles.decoding(profile))
         blind, was_training = policy.format.omits_schemas, model.training
         fitting = [case for case in cases if not (blind and case.axis == UNSEEN_TOOLS)]
         concurrency = profile.evaluation.concurrency
@@ -112,7 +112,7 @@ def _sampling(profile: Profile) -> Decoding:
 
 def chosen_source(profile: Profile, student: Model, judge: Model | None = None) -> "Source":
     """Return what writes the chosen side under `dpo.construction`."""
-    from fimi_banking.training.chosen import ClosestSample, Reference, Revision, Teacher
+    from fimi_banking.training.pair_mining.chosen import ClosestSample, Reference, Revision, Teacher
 
     recipe = profile.dpo
     if recipe.construction == "reference":
@@ -120,7 +120,7 @@ def chosen_source(profile: Profile, student: Model, judge: Model | None = None) 
     if recipe.construction == "self":
         reads_rubric = student.describe().get("sees_tool_schemas", True)
         return (Revision if reads_rubric else ClosestSample)(student, recipe.candidates, judge)
-    if teacher := cast.served(profile.teacher):
+    if teacher := roles.served(profile.teacher):
         return Teacher(teacher, recipe.candidates, judge)
     if not recipe.teacher_checkpoint:
         raise InputError("dpo.construction: teacher needs teacher.model or dpo.teacher_checkpoint")
@@ -146,7 +146,7 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     """Build pairs from the divergences of the checkpoint `start`, and train it on them."""
     from fimi_banking.training.dpo import dpo_config, train_dpo
     from fimi_banking.training.local import LocalModel
-    from fimi_banking.training.mining import build_pairs, write_report
+    from fimi_banking.training.pair_mining.mining import build_pairs, write_report
     from fimi_banking.training.pairs import read_pairs
     from fimi_banking.training.processes import is_main_process
 
@@ -154,7 +154,7 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     model, tokenizer = load_student(profile, start)
     device = dpo_config(recipe, out).device  # Also refuses a bad recipe before any replay.
     student = LocalModel(model.to(device), tokenizer, _sampling(profile), name="student")
-    judge = cast.served(profile.judge)
+    judge = roles.served(profile.judge)
     report = build_pairs(
         preference_conversations(profile),
         student,

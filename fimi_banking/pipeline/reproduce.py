@@ -15,11 +15,11 @@ from shutil import which
 import orjson
 from filelock import FileLock, Timeout
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .figures import draw
 from .notebooks import execute
 from .plan import Arm, arms
-from .schedule import Stage, run_stages
+from .schedule import Job, run_stages
 from .workspace import Workspace
 from ..settings.locations import notebooks
 from ..settings.profiles import Profile
@@ -28,10 +28,10 @@ from ..settings.profiles import Profile
 _NOTEBOOKS = {"sft": "supervised", "grpo": "grpo", "dpo": "dpo", "control": "control"}
 
 
-def stages(workspace: Workspace, threads: int | None = None) -> list[Stage]:
+def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
     """Return the stages of a workspace: training first, since other stages wait for it."""
 
-    def stage(name: str, notebook: str, needs: list[str], arm: Arm | None = None) -> Stage:
+    def stage(name: str, notebook: str, needs: list[str], arm: Arm | None = None) -> Job:
         executed = workspace.folder / "notebooks" / f"{name.replace(' ', '_')}.ipynb"
         parameters = {"out": workspace.folder.resolve(), **({"arm": arm.name} if arm else {})}
 
@@ -41,9 +41,9 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Stage]:
             unfinished.replace(executed)
 
         if arm is None or notebook == "evaluate":
-            return Stage(name, run, tuple(needs), executed.exists())
+            return Job(name, run, tuple(needs), executed.exists())
         progress = partial(_last_step, workspace.model(arm.name))
-        return Stage(name, run, tuple(needs), executed.exists(), progress)
+        return Job(name, run, tuple(needs), executed.exists(), progress)
 
     planned = arms(workspace.profile)
     trained = {arm.name for arm in planned if not workspace.is_untouched(arm.name)}
@@ -83,7 +83,7 @@ def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Wor
     exhibits = partial(draw, workspace.runs, workspace.exhibits)
     try:
         with FileLock(workspace.folder / ".lock", timeout=0):
-            run_stages([*work, Stage("exhibits", exhibits, tuple(s.name for s in work))], jobs)
+            run_stages([*work, Job("exhibits", exhibits, tuple(s.name for s in work))], jobs)
     except Timeout:
         raise InputError(f"{out}: another reproduction is running in this folder") from None
     return workspace

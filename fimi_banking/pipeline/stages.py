@@ -16,8 +16,8 @@ from ..chat.messages import Message
 from ..corpus.conduct.conversations import conversations
 from ..corpus.splits import load_split
 from ..env.reference import reference_dialog
-from ..inputs import InputError
-from . import cast
+from ..files.inputs import InputError
+from . import roles
 from ..settings.profiles import Profile
 from ..tasks.task import Task
 
@@ -44,7 +44,7 @@ def supervised_dialogs(profile: Profile) -> Dialogs:
 
 def load_student(profile: Profile, source: str | Path) -> tuple[Any, Any]:
     """Return the model and tokenizer of a folder or a Hub id."""
-    from fimi_banking.training.checkpoints import load_checkpoint
+    from fimi_banking.training.models.checkpoints import load_checkpoint
 
     if source == "pocket":
         raise InputError("the pocket student has no weights yet; name a checkpoint with --model")
@@ -65,7 +65,7 @@ def train_supervised(profile: Profile, out: Path, start: str | Path | None = Non
 
 
 def _drilled_pocket(profile: Profile, dialogs: Dialogs, out: Path) -> tuple[Any, Any]:
-    from fimi_banking.training.pocket import copy_drills, pocket_model, pocket_tokenizer
+    from fimi_banking.training.models.pocket import copy_drills, pocket_model, pocket_tokenizer
     from fimi_banking.training.sft import train_sft
 
     student, steps = profile.student, profile.data.copy_drill_steps
@@ -88,7 +88,7 @@ def train_reinforced(profile: Profile, out: Path, start: str | Path, watched: in
         tasks_of(profile, "validation"),
         profile.grpo,
         out,
-        cast.simulator(profile),
-        cast.judge(profile),
+        roles.simulator(profile),
+        roles.judge(profile),
         heldout=tasks_of(profile, "heldout", watched) if watched else (),
     )

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .control import train_control
 from .preference import train_preferences
-from .readiness import Finding, Stage, stage_findings
+from .readiness import Finding, Method, stage_findings
 from .stages import train_reinforced, train_supervised
 from .workspace import Workspace
 from ..settings.profiles import Profile
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class TrainingJob:
     """A stage, the model that it starts from, and the folder that it fills."""
 
-    stage: Stage
+    stage: Method
     profile: Profile
     start: str
     out: Path
@@ -34,7 +34,7 @@ class TrainingJob:
 
     @classmethod
     def alone(
-        cls, stage: Stage, profile: Profile, start: str | None = None, out: Path | None = None
+        cls, stage: Method, profile: Profile, start: str | None = None, out: Path | None = None
     ) -> Self:
         """Plan a stage. By default DPO and GRPO continue from the profile's supervised stage."""
         folder = Path("out", "models", profile.name)
@@ -47,7 +47,7 @@ class TrainingJob:
         return cls(stage, profile, start or profile.student.model, out if out.name else Path.cwd())
 
     @classmethod
-    def of_arm(cls, stage: Stage, profile: Profile, name: str, out: Path | None = None) -> Self:
+    def of_arm(cls, stage: Method, profile: Profile, name: str, out: Path | None = None) -> Self:
         """Plan an arm of the reproduction in the folder `out`."""
         workspace = Workspace(out or Path("out", profile.name), profile)
         Workspace.check(workspace.folder, profile)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import orjson
 
-from ..inputs import InputError, read_json, suggestion, write_atomically
+from ..files.inputs import InputError, read_json, suggestion, write_atomically
 from .plan import Arm, arms
 from ..settings.profiles import Profile, load_profile
 

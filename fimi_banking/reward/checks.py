@@ -14,6 +14,7 @@ from ..bank.setup import BankSetup
 from ..chat.messages import to_json
 from ..chat.trajectory import Trajectory
 from ..env.replay import replay, target
+from ..language.values import says_value, says_verbatim
 from fimi_banking.reward.alignment import (
     AlignedStep,
     MadeCall,
@@ -23,7 +24,6 @@ from fimi_banking.reward.alignment import (
     matches,
 )
 from .judge import Verdict
-from .values import says_value, says_verbatim
 from ..tasks.task import Action, Task
 
 # %% ../../nbs/lib/reward/checks.ipynb #1090b085

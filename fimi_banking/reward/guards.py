@@ -13,12 +13,12 @@ from itertools import pairwise
 
 from ..chat.messages import Message
 from ..env.language import agrees, understand
+from ..language.speech import refuses, success_claims
+from ..language.values import as_value, find_values, reads_back, says_value
 from .alignment import MadeCall, canonical, matches
 from .checks import CheckResult, Facts, listed
 from .judge import Verdict
 from .order import Placement
-from .speech import refuses, success_claims
-from .values import as_value, find_values, reads_back, says_value
 
 # %% ../../nbs/lib/reward/guards.ipynb #9f427715
 def _heard(facts: Facts) -> list[tuple[int, str]]:

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Protocol, Self
 
 from ..chat.trajectory import Trajectory
-from .speech import refuses
-from .values import says_value
+from ..language.speech import refuses
+from ..language.values import says_value
 from ..tasks.task import Assertion, Task
 
 # %% ../../nbs/lib/reward/judge.ipynb #ec801edb

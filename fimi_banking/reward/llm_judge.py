@@ -9,7 +9,7 @@ __all__ = ['INSTRUCTIONS', 'MAX_RESULT_CHARACTERS', 'judge_prompt', 'LLMJudge']
 import hashlib
 from typing import Any
 
-from ..chat.answers import json_answer
+from ..chat.json_answers import json_answer
 from ..chat.messages import Message, to_json
 from ..chat.model import Model, Request, derive_seed
 from ..chat.trajectory import Trajectory

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from ..bank.bank import Bank
 from ..chat.trajectory import CustomerAction
 from ..env.replay import apply
+from ..language.values import find_values
 from .alignment import MadeCall, compared_arguments
 from .checks import Facts
-from .values import find_values
 from ..tasks.task import Action
 
 # %% ../../nbs/lib/reward/order.ipynb #e03f3ce0

@@ -14,8 +14,8 @@ from ..bank.setup import BankSetup, default_setup
 from ..chat.messages import to_json
 from ..chat.trajectory import Trajectory
 from ..env.reference import play_steps
+from ..language.values import find_values
 from .mutations import UNASKED_WRITE, another_value, properties
-from .values import find_values
 from ..tasks.task import Action, Step, Task
 
 # %% ../../nbs/lib/reward/probes.ipynb #6ef497c4

@@ -14,7 +14,7 @@ from typing import Literal, get_args
 from ..bank.difference import Difference
 from ..bank.setup import BankSetup, default_setup
 from ..chat.trajectory import Trajectory
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from . import guards
 from .alignment import AlignedStep
 from fimi_banking.reward.checks import (

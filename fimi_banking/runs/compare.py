@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .manifest import differences
 from .results import Results
 from .summary import Table, as_text, interval

@@ -17,7 +17,7 @@ from ..chat.trajectory import Trajectory
 from ..env.driver import play
 from ..env.episode import TURN_BUDGET, Simulator
 from ..env.scripted import ScriptedSimulator
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.judge import Judge, RuleBasedJudge
 from .manifest import Manifest, portable
 from .records import Run, RunWriter

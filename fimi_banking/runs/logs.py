@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import orjson
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/runs/logs.ipynb #19d72e04
 MAX_LINE_BYTES = 64 << 20

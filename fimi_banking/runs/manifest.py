@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from .. import __version__
 from ..chat.trajectory import Trajectory
-from ..inputs import InputError, explain, read_json
+from ..files.inputs import InputError, explain, read_json
 
 # %% ../../nbs/lib/runs/manifest.ipynb #aade5d16
 _CONNECTION = re.compile(

@@ -16,7 +16,7 @@ from typing import Any
 
 import orjson
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .manifest import MANIFEST, Manifest
 from .records import Run
 

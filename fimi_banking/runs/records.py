@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 
 from ..chat.messages import Role
 from ..chat.trajectory import StopReason, Trajectory
-from ..inputs import InputError, write_atomically
+from ..files.inputs import InputError, write_atomically
 from .logs import Log, record_at, scan
 from .manifest import MANIFEST, Manifest, Trial, digest_of_set
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from .views import EpisodeView
 
 # %% ../../nbs/lib/runs/results.ipynb #68d5a596

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ..chat.model import OutageError
 from ..chat.trajectory import Trajectory
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .records import RunWriter
 
 # %% ../../nbs/lib/runs/schedule.ipynb #832f1c44

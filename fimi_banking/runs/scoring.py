@@ -16,7 +16,7 @@ import pandas as pd
 from ..bank.setup import BankSetup, default_setup
 from ..chat.messages import ToolCall
 from ..chat.trajectory import Trajectory
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.judge import Verdict
 from ..reward.score import Score, score
 from .manifest import Manifest, Trial, described

@@ -23,7 +23,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from ..bank.store import Store
-from ..inputs import InputError
+from ..files.inputs import InputError
 from .mcp_server import bank_server
 
 # %% ../../nbs/lib/serve/mcp_http.ipynb #7733458a

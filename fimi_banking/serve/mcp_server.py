@@ -24,7 +24,7 @@ from ..bank.prompt import system_prompt
 from ..bank.setup import BankSetup
 from ..bank.store import Store
 from ..bank.toolbox import Tool
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/serve/mcp_server.ipynb #1ede1d5f
 LOGIN_CONTEXT = "bank://login-context"

@@ -9,7 +9,7 @@ __all__ = ['project_root', 'notebooks', 'stored_runs']
 from pathlib import Path
 
 import fimi_banking
-from ..inputs import InputError
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/settings/locations.ipynb #7b993604
 def project_root() -> Path:

@@ -11,7 +11,7 @@ from itertools import combinations
 import numpy as np
 from scipy import stats
 
-from .figures import Figure, Line, scaled, timed
+from .measurements import Figure, Line, scaled, timed
 from ..stats.intervals import paired_bootstrap
 from ..stats.passes import Floats
 

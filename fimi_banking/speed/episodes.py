@@ -24,7 +24,7 @@ from ..corpus.splits import load_split
 from ..env.reference import play_steps
 from ..reward.score import score
 from ..runs.evaluate import evaluate
-from .figures import Figure, Line, scaled, timed
+from .measurements import Figure, Line, scaled, timed
 from .server import GoldProbe, gold_server
 from ..tasks.task import Task
 

@@ -25,7 +25,7 @@ from ..corpus.splits import load_split
 from ..runs.evaluate import evaluate
 from ..runs.records import Run
 from ..runs.summary import summarise
-from .figures import Figure, Line, scaled, timed
+from .measurements import Figure, Line, scaled, timed
 from .server import GoldProbe, python_command
 
 # %% ../../nbs/lib/speed/processes.ipynb #1a4a0418

@@ -13,11 +13,11 @@ from typing import Any
 from ..corpus.splits import load_split
 from ..env.reference import reference_dialog
 from ..settings.recipes import SftRecipe, Student
-from .figures import Figure, Line, scaled
+from .measurements import Figure, Line, scaled
 
 # %% ../../nbs/lib/speed/rollouts.ipynb #38e7f564
 def _brief_student(steps: int) -> tuple[Any, Any]:
-    from fimi_banking.training.pocket import pocket_model, pocket_tokenizer
+    from fimi_banking.training.models.pocket import pocket_model, pocket_tokenizer
     from fimi_banking.training.sft import train_sft
 
     student = Student()
@@ -35,8 +35,8 @@ def _brief_student(steps: int) -> tuple[Any, Any]:
 
 def rollouts(scale: float = 1.0, checkpoint: str | Path | None = None) -> Line:
     """Play greedy episodes both ways, with a checkpoint or else a briefly trained student."""
-    from fimi_banking.training.checkpoints import load_checkpoint
-    from fimi_banking.training.speed import rollout_speed
+    from fimi_banking.training.generation.speed import rollout_speed
+    from fimi_banking.training.models.checkpoints import load_checkpoint
 
     if checkpoint is None:
         steps = scaled(100, scale)

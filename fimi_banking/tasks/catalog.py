@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import fimi_banking.tasks.families as family_modules
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from .family import Family
 
 # %% ../../nbs/lib/tasks/catalog.ipynb #9c02b4a1

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 from ..bank.bank import Bank, ToolResult
 from ..bank.setup import BankSetup
 from ..chat.messages import to_json
-from ..inputs import InputError, suggestion
+from ..files.inputs import InputError, suggestion
 from .fields import FIELDS, Field, Said, plain
 from .holdings import Holdings
 from .task import Action, Assertion, Brief, Fact, Persona, Stage, Step

@@ -24,10 +24,11 @@ from torch.utils.data import SequentialSampler
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer
 
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..settings.preferences import DpoRecipe
-from .checkpoints import chat_format, context_length
-from .cpu import use_plain_head
+from .models.checkpoints import chat_format, context_length
+from .models.plain_head import use_plain_head
+from .models.templates import ChatFormat, Tools
 from .pairs import Pair
 from .record import Outcome, read_log
 from .sft import grouped_by_length, shuffled
@@ -38,7 +39,6 @@ from fimi_banking.training.stage import (
     run_stage,
     trainer_settings,
 )
-from .templates import ChatFormat, Tools
 
 # %% ../../nbs/lib/training/dpo.ipynb #61359f7b
 def dpo_config(recipe: DpoRecipe, out: str | Path = "out/dpo") -> DPOConfig:

@@ -25,15 +25,17 @@ from ..bank.setup import BankSetup, default_setup
 from ..chat.model import Decoding, derive_seed
 from ..env.episode import Simulator
 from ..env.scripted import ScriptedSimulator
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..reward.judge import Judge, RuleBasedJudge
 from ..runs.manifest import portable
 from ..settings.recipes import GrpoRecipe
 from ..tasks.task import Task
-from .checkpoints import chat_format
+from .generation.rollouts import Rollout, World, summarise
+from .generation.vllm_rollouts import VllmPolicy
 from .local import LocalModel
+from .models.checkpoints import chat_format
+from .models.templates import ChatFormat
 from .record import Outcome
-from .rollouts import Rollout, World, summarise
 from .sft import shuffled
 from fimi_banking.training.stage import (
     StageTrainer,
@@ -42,8 +44,6 @@ from fimi_banking.training.stage import (
     run_stage,
     trainer_settings,
 )
-from .templates import ChatFormat
-from .vllm_rollouts import VllmPolicy
 
 # %% ../../nbs/lib/training/grpo.ipynb #0194511c
 def grpo_config(recipe: GrpoRecipe, out: str | Path = "out/grpo") -> GRPOConfig:

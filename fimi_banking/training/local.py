@@ -22,14 +22,14 @@ from ..chat.messages import Message
 from ..chat.model import Decoding, Reply, Request
 from ..chat.trajectory import Usage
 from ..settings.recipes import Template
-from fimi_banking.training.checkpoints import (
+from .generation.sampling import Job, ModelSampler, Sampler
+from fimi_banking.training.models.checkpoints import (
     chat_format,
     context_length,
     load_checkpoint,
     weights_hash,
 )
-from .sampling import Job, ModelSampler, Sampler
-from .templates import ChatFormat, Piece, Tools
+from .models.templates import ChatFormat, Piece, Tools
 
 # %% ../../nbs/lib/training/local.ipynb #97393d06
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..chat.messages import Message, Role, ToolCall, to_json
-from fimi_banking.inputs import (
+from fimi_banking.files.inputs import (
     InputError,
     explain,
     parse_json,
@@ -160,7 +160,7 @@ def preference_dataset(folder: str | Path) -> Any:
     """Return a folder's pairs as a `datasets.Dataset` that TRL's `DPOTrainer` takes as it is."""
     from datasets import Dataset, Features, Json, List, Value
 
-    from fimi_banking.training.templates import template_messages
+    from fimi_banking.training.models.templates import template_messages
 
     pairs, tools = read_pairs(folder)
     columns = {

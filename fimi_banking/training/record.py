@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..chat.messages import to_json
-from ..inputs import InputError, parse_json, read_json, read_text, write_atomically
+from ..files.inputs import InputError, parse_json, read_json, read_text, write_atomically
 
 # %% ../../nbs/lib/training/record.ipynb #2cc64bce
 VERSION = 1

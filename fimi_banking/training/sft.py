@@ -22,9 +22,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import SFTConfig, SFTTrainer
 
 from ..chat.messages import Message
-from ..inputs import InputError
+from ..files.inputs import InputError
 from ..settings.recipes import SftRecipe
-from .checkpoints import chat_format, context_length
+from .models.checkpoints import chat_format, context_length
+from .models.templates import Tools
 from .record import Outcome
 from fimi_banking.training.stage import (
     StageTrainer,
@@ -33,7 +34,6 @@ from fimi_banking.training.stage import (
     run_stage,
     trainer_settings,
 )
-from .templates import Tools
 
 # %% ../../nbs/lib/training/sft.ipynb #89c10310
 _POOL = 8

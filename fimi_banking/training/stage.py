@@ -35,11 +35,11 @@ from transformers.utils import logging
 from trl.models.utils import unwrap_model_for_generation
 
 from ..chat.messages import to_json
-from ..inputs import InputError, write_atomically
+from ..files.inputs import InputError, write_atomically
 from ..settings.recipes import Recipe
-from .checkpoints import chat_format, weights_hash
-from .cpu import use_plain_head
-from .muon import MuonAdamW
+from .models.checkpoints import chat_format, weights_hash
+from .models.muon import MuonAdamW
+from .models.plain_head import use_plain_head
 from fimi_banking.training.record import (
     LOG,
     LogRow,

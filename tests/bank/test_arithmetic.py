@@ -22,7 +22,7 @@ def calculate(kind, amount, rate, months, **more):
     return Bank.for_customer("{}").call(name, arguments).data
 
 
-# Worked examples from banks' and others' public calculators; docs/bank.md lists the formulas.
+# Worked examples from public calculators; docs/environment/bank.md lists the formulas.
 @pytest.mark.parametrize(
     ("kind", "amount", "rate", "months", "published", "to_the_paisa"),
     [

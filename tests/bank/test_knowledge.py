@@ -9,7 +9,7 @@ import pytest
 from fimi_banking.bank import knowledge
 from fimi_banking.bank.knowledge import KnowledgeBase, default_knowledge
 from fimi_banking.bank.rates import default_rates
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 TODAY = date(2026, 7, 16)
 LOCKERS = (

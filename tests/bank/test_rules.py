@@ -5,7 +5,7 @@ import pytest
 
 from fimi_banking.bank.knowledge import default_knowledge
 from fimi_banking.bank.rules import all_rules, read_rules, rule
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 
 def test_each_rule_is_explained_by_a_passage_with_the_same_source_and_figure():

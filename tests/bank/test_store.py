@@ -11,7 +11,7 @@ from fimi_banking.bank.example import example_customer
 from fimi_banking.bank.rates import DATA
 from fimi_banking.bank.setup import BankSetup, default_setup
 from fimi_banking.bank.store import Store
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 ME = "CUST_0000AAAA"
 FD = {"principal_amount": 100_000, "tenure_months": 12, "source_account": "SB1000000001"}

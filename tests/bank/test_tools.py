@@ -15,7 +15,7 @@ from fimi_banking.bank.setup import default_setup
 from fimi_banking.bank.state import State
 from fimi_banking.bank.toolbox import tool
 from fimi_banking.bank.tools import accounts, cards, deposits, loans, products, service
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 SB, CA, CARD = "SB1000000001", "CA1000000002", "CARD10001"
 FD = {"principal_amount": 100_000, "tenure_months": 12, "source_account": SB}
@@ -499,7 +499,7 @@ def table_row(each):
 
 
 def test_the_manual_lists_every_tool_and_action():
-    manual = (Path(__file__).parents[2] / "docs/bank.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/environment/bank.md").read_text(encoding="utf-8")
     rows = [line for line in manual.splitlines() if " | read | " in line or " | write | " in line]
     setup = default_setup()
     assert rows == [table_row(each) for each in (*setup.toolbox, *setup.actions)]

@@ -22,7 +22,7 @@ from fimi_banking.benchmarks.indic.tools import load_catalogue
 from fimi_banking.benchmarks.indic.verdict import decide
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.corpus.conduct.scene import UNSEEN_TOOLS, is_refusal_axis
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.results import Results
 
 

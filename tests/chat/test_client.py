@@ -14,8 +14,8 @@ from fimi_banking.chat.client import MAX_WAIT, ChatClient, retry_delay
 from fimi_banking.chat.endpoint import Endpoint
 from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import Decoding, OutageError, Request, run_sync
-from fimi_banking.chat.probe import PROBE_TOOL, probe
-from fimi_banking.inputs import InputError
+from fimi_banking.chat.preflight import PROBE_TOOL, probe
+from fimi_banking.files.inputs import InputError
 
 KEY = "sk-test/0123456789abcdef"
 HELLO = Request([Message("user", "Hello")], seed=7)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.server import completion
 
-from fimi_banking.chat.answers import json_answer, split_reasoning
+from fimi_banking.chat.json_answers import json_answer, split_reasoning
 from fimi_banking.chat.markup import leaked_markup
 from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import Reply, Request, run_sync

@@ -12,7 +12,7 @@ import pytest
 from fimi_banking.bank.setup import default_setup
 from fimi_banking.corpus import gates
 from fimi_banking.corpus.splits import CORPUS_SIZE, KIND_MIX, SIZES, load_split
-from fimi_banking.inputs import read_jsonl
+from fimi_banking.files.inputs import read_jsonl
 from fimi_banking.tasks.catalog import families, select
 from fimi_banking.tasks.families.cards import block_card
 from fimi_banking.tasks.families.deposits import open_fd

@@ -10,7 +10,7 @@ from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.env.customer_faults import CUSTOMER_FAULTS, states, unsourced
 from fimi_banking.env.driver import play_all
 from fimi_banking.env.llm_customer import ATTEMPTS, LLMSimulator, split_signal
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.tasks.task import Action, Brief, Fact, Stage, Task
 
 RECORD = {

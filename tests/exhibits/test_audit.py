@@ -15,7 +15,7 @@ from fimi_banking.exhibits.audit_evidence import (
 )
 from fimi_banking.exhibits.audit_scorers import Sample, open_runs, samples_of
 from fimi_banking.exhibits.audit_weights import ranking_survival, reward_mass, sensitivity
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.reward import checks, guards
 from fimi_banking.reward.probes import PROBES, play_probe
 from fimi_banking.reward.score import score

@@ -24,7 +24,7 @@ from fimi_banking.exhibits.corpus import summarise_corpus
 from fimi_banking.exhibits.example import write_probe_run
 from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.tables import Panel, Value, to_csv, to_latex, to_markdown
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.records import Run
 from fimi_banking.runs.summary import summarise
 

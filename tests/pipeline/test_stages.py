@@ -5,11 +5,11 @@ import nbformat
 import pytest
 from filelock import FileLock
 
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline.notebooks import execute
 from fimi_banking.pipeline.plan import arms
 from fimi_banking.pipeline.reproduce import stages
-from fimi_banking.pipeline.schedule import Stage, run_stages
+from fimi_banking.pipeline.schedule import Job, run_stages
 from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.settings.profiles import load_profile
 
@@ -38,8 +38,8 @@ def test_each_headline_gain_has_a_control_on_the_same_suites(name):
 
 def test_independent_stages_run_side_by_side():
     both, order = threading.Barrier(2, timeout=30), []
-    last = Stage("last", lambda: order.append(both.broken), ("a", "b"))
-    run_stages([last, Stage("a", both.wait), Stage("b", both.wait)], workers=2)
+    last = Job("last", lambda: order.append(both.broken), ("a", "b"))
+    run_stages([last, Job("a", both.wait), Job("b", both.wait)], workers=2)
     assert order == [False]
 
 

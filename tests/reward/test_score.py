@@ -25,7 +25,7 @@ from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import Reply
 from fimi_banking.env.reference import play_steps
 from fimi_banking.env.replay import replay, target
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.reward.alignment import made_calls, match_chain, matches
 from fimi_banking.reward.judge import Verdict
 from fimi_banking.reward.mutations import MUTATIONS, mutate

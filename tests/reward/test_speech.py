@@ -1,6 +1,6 @@
 import pytest
 
-from fimi_banking.reward.speech import refuses, success_claims
+from fimi_banking.language.speech import refuses, success_claims
 
 
 @pytest.mark.parametrize(

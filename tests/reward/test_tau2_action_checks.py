@@ -11,7 +11,7 @@ import pytest
 
 from fimi_banking.bank.toolbox import Tool, Toolbox
 from fimi_banking.chat.messages import ToolCall, to_json
-from fimi_banking.inputs import read_json
+from fimi_banking.files.inputs import read_json
 from fimi_banking.reward.alignment import matches
 from fimi_banking.tasks.task import Action
 

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from fimi_banking.bank.money import format_inr
-from fimi_banking.reward.values import find_values, reads_back, says_value, says_verbatim
+from fimi_banking.language.values import find_values, reads_back, says_value, says_verbatim
 
 SAID = {
     "500": [

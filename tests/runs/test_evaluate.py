@@ -16,7 +16,7 @@ from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.env.replay import replay
 from fimi_banking.env.scripted import ScriptedSimulator
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.reward.llm_judge import LLMJudge
 from fimi_banking.runs.evaluate import evaluate, rescore
 from fimi_banking.runs.packing import pack

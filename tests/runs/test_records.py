@@ -8,7 +8,7 @@ import pytest
 
 from fimi_banking.chat.messages import Message
 from fimi_banking.chat.trajectory import Trajectory
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.manifest import Manifest
 from fimi_banking.runs.packing import pack
 from fimi_banking.runs.records import Run, RunWriter

@@ -3,7 +3,7 @@ import json
 import pytest
 from scipy.stats import binomtest
 
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.compare import compare
 from fimi_banking.runs.results import Results
 from fimi_banking.runs.summary import summarise

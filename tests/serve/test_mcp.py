@@ -22,7 +22,7 @@ from fimi_banking.bank.rates import DATA
 from fimi_banking.bank.setup import default_setup
 from fimi_banking.bank.store import Store
 from fimi_banking.corpus.splits import load_split
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.serve.mcp_http import Access, BankApp
 from fimi_banking.serve.mcp_server import LOGIN_CONTEXT
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fimi_banking.speed import bootstrap, episodes, suite
-from fimi_banking.speed.figures import Figure, Line
+from fimi_banking.speed.measurements import Figure, Line
 
 
 def figures(report, line):
@@ -37,7 +37,7 @@ def test_every_line_is_measured_and_its_outputs_are_right(fimi):
 
 
 def test_rollouts_use_and_name_a_given_checkpoint(fimi, tmp_path):
-    from fimi_banking.training.toys import toy_model, toy_tokenizer
+    from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
     tokenizer = toy_tokenizer("brief")
     for part in (tokenizer, toy_model(tokenizer)):

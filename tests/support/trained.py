@@ -29,7 +29,7 @@ def card_tasks(count, pool="validation"):
 def _train(folder):
     from fimi_banking.env.reference import reference_dialog
     from fimi_banking.settings.recipes import SftRecipe
-    from fimi_banking.training.pocket import copy_drills, pocket_model, pocket_tokenizer
+    from fimi_banking.training.models.pocket import copy_drills, pocket_model, pocket_tokenizer
     from fimi_banking.training.sft import train_sft
 
     dialogs = [reference_dialog(task) for task in card_tasks(800, "train")]

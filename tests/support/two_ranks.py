@@ -11,8 +11,9 @@ from fimi_banking.cli.main import main as fimi
 from fimi_banking.env.reference import reference_dialog
 from fimi_banking.pipeline import preference
 from fimi_banking.settings.recipes import GrpoRecipe, SftRecipe
-from fimi_banking.training import grpo, mining, stage
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training import grpo, stage
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.pair_mining import mining
 from fimi_banking.training.record import Outcome
 from fimi_banking.training.sft import train_sft
 from support.trained import card_tasks

@@ -16,8 +16,8 @@ import safetensors.torch
 from trl.generation import vllm_client, vllm_generation
 
 from fimi_banking.chat.model import Decoding
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
-from fimi_banking.training.sampling import Job, ModelSampler
+from fimi_banking.training.generation.sampling import Job, ModelSampler
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
 
 
 class Engine:

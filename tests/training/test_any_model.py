@@ -7,10 +7,10 @@ from support.trained import card_tasks
 from transformers import AutoModelForCausalLM, Gemma4Config
 
 from fimi_banking.settings.recipes import GrpoRecipe, SftRecipe
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
 from fimi_banking.training.grpo import train_grpo
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 from fimi_banking.training.sft import train_sft
-from fimi_banking.training.toys import toy_model, toy_tokenizer
 
 TOKENIZER = toy_tokenizer("brief")
 

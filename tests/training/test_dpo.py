@@ -12,15 +12,17 @@ from trl.data_utils import is_conversational
 
 from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.replay import FunctionModel
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline import preference
 from fimi_banking.settings.preferences import DpoRecipe
 from fimi_banking.settings.profiles import load_profile
 from fimi_banking.training import dpo
-from fimi_banking.training.checkpoints import chat_format, weights_hash
-from fimi_banking.training.chosen import ClosestSample, Revision
 from fimi_banking.training.dpo import dpo_config, tokenise, train_dpo
 from fimi_banking.training.local import LocalModel
+from fimi_banking.training.models.checkpoints import chat_format, weights_hash
+from fimi_banking.training.models.templates import template_messages
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
+from fimi_banking.training.pair_mining.chosen import ClosestSample, Revision
 from fimi_banking.training.pairs import (
     Pair,
     preference_dataset,
@@ -28,8 +30,6 @@ from fimi_banking.training.pairs import (
     read_report,
     write_pairs,
 )
-from fimi_banking.training.templates import template_messages
-from fimi_banking.training.toys import toy_model, toy_tokenizer
 
 
 def says(text):

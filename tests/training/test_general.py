@@ -6,15 +6,15 @@ import shutil
 import pytest
 
 from fimi_banking.exhibits.general import read_general
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline.general import measure_general
 from fimi_banking.pipeline.notebooks import execute
 from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.settings.locations import notebooks
 from fimi_banking.settings.profiles import load_profile
-from fimi_banking.training import harness
-from fimi_banking.training.checkpoints import load_tokenizer
-from fimi_banking.training.pocket import pocket_model
+from fimi_banking.training import general_benchmarks
+from fimi_banking.training.models.checkpoints import load_tokenizer
+from fimi_banking.training.models.pocket import pocket_model
 
 
 def define_task(folder):
@@ -60,7 +60,7 @@ def test_base_and_trained_models_are_scored_once(trained_checkpoint, tmp_path, m
     assert after.value >= 0.5
     assert all(str(tmp_path) not in path.read_text() for path in workspace.runs.rglob("*.json"))
 
-    monkeypatch.setattr(harness, "simple_evaluate", None)  # Nothing is left to score.
+    monkeypatch.setattr(general_benchmarks, "simple_evaluate", None)  # Nothing is left to score.
     assert "BBEH" in measure_general(workspace, definitions=tasks)
     with pytest.raises(InputError, match="another model, limit or backend"):
         measure_general(workspace, definitions=tasks, limit=2)

@@ -11,16 +11,16 @@ from fimi_banking.chat.model import OutageError
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.env.driver import play_all
 from fimi_banking.env.scripted import ScriptedCustomer, ScriptedSimulator
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.reward.judge import RuleBasedJudge
 from fimi_banking.reward.score import score
 from fimi_banking.settings.recipes import GrpoRecipe
 from fimi_banking.training import grpo, stage
-from fimi_banking.training.checkpoints import chat_format, load_checkpoint, weights_hash
+from fimi_banking.training.generation.rollouts import Rollout
 from fimi_banking.training.grpo import grpo_config, train_grpo
 from fimi_banking.training.local import Trace
-from fimi_banking.training.rollouts import Rollout
-from fimi_banking.training.toys import toy_model, toy_tokenizer
+from fimi_banking.training.models.checkpoints import chat_format, load_checkpoint, weights_hash
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
 TASKS, VALIDATION = card_tasks(8, "train"), card_tasks(4)
 # Hot enough that the student passes some episodes of a group and fails others.

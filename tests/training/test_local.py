@@ -9,11 +9,11 @@ from support.one_dialog import DIALOG, TOOLS
 
 from fimi_banking.chat.messages import Message, to_json
 from fimi_banking.chat.model import Decoding, Request, run_sync
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
+from fimi_banking.training.generation.paged import PagedDecoder
+from fimi_banking.training.generation.sampling import Job, ModelSampler, draw
 from fimi_banking.training.local import LocalModel, Trace
-from fimi_banking.training.paged import PagedDecoder
-from fimi_banking.training.sampling import Job, ModelSampler, draw
-from fimi_banking.training.toys import toy_model, toy_tokenizer
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
 TOKENIZER = toy_tokenizer()
 GREEDY = Decoding(0.0, max_tokens=6)

@@ -12,11 +12,11 @@ from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.settings.preferences import DpoRecipe
 from fimi_banking.settings.recipes import GrpoRecipe
 from fimi_banking.training import grpo
-from fimi_banking.training.checkpoints import load_checkpoint
 from fimi_banking.training.dpo import train_dpo
+from fimi_banking.training.models.checkpoints import load_checkpoint
+from fimi_banking.training.models.templates import ChatFormat
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 from fimi_banking.training.pairs import Pair
-from fimi_banking.training.templates import ChatFormat
-from fimi_banking.training.toys import toy_model, toy_tokenizer
 
 
 @pytest.mark.parametrize("settings", [{}, {"supervised_weight": 0.5, "lora_rank": 2}])

@@ -12,15 +12,15 @@ from fimi_banking.chat.model import OutageError, Reply, run_sync
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.corpus.conduct.conversations import conversations, play_scenario
 from fimi_banking.corpus.conduct.scenarios import generators
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline import preference
 from fimi_banking.settings.profiles import load_profile
-from fimi_banking.training import mining
-from fimi_banking.training.chosen import ClosestSample, Reference, Revision, Teacher
-from fimi_banking.training.divergence import TAGS, difference, replay
-from fimi_banking.training.mining import build_pairs
+from fimi_banking.training.pair_mining import mining
+from fimi_banking.training.pair_mining.chosen import ClosestSample, Reference, Revision, Teacher
+from fimi_banking.training.pair_mining.divergence import TAGS, difference, replay
+from fimi_banking.training.pair_mining.mining import build_pairs
+from fimi_banking.training.pair_mining.rubric import RUBRIC
 from fimi_banking.training.pairs import Pair, read_pairs, write_pairs
-from fimi_banking.training.rubric import RUBRIC
 
 
 @cache

@@ -8,7 +8,7 @@ from support.two_ranks import run
 from support.vllm_stand_in import Engine, colocate, vllm_server, without_nccl
 
 from fimi_banking.chat.model import OutageError
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
 
 
 @pytest.fixture(scope="module")

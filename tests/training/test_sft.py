@@ -8,14 +8,14 @@ from support.gradients import watch_loss
 from support.one_dialog import DIALOG, REPLIES, TOOLS
 
 from fimi_banking.chat.messages import Message
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.settings.recipes import SftRecipe
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
-from fimi_banking.training.muon import MuonAdamW
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.models.muon import MuonAdamW
+from fimi_banking.training.models.templates import ChatFormat
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 from fimi_banking.training.record import Outcome, read_log
 from fimi_banking.training.sft import grouped_by_length, shuffled, train_sft
-from fimi_banking.training.templates import ChatFormat
-from fimi_banking.training.toys import toy_model, toy_tokenizer
 
 TOKENIZER = toy_tokenizer("brief")
 DIALOGS = [DIALOG, DIALOG[:3], DIALOG[:5]]

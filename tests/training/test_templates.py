@@ -4,10 +4,14 @@ import pytest
 from support.one_dialog import DIALOG, REPLIES, TOOLS
 
 from fimi_banking.chat.messages import Message, ToolCall
-from fimi_banking.inputs import InputError
-from fimi_banking.training.pocket import pocket_tokenizer
-from fimi_banking.training.templates import ChatFormat, template_messages, use_hermes_template
-from fimi_banking.training.toys import toy_tokenizer
+from fimi_banking.files.inputs import InputError
+from fimi_banking.training.models.pocket import pocket_tokenizer
+from fimi_banking.training.models.templates import (
+    ChatFormat,
+    template_messages,
+    use_hermes_template,
+)
+from fimi_banking.training.models.toys import toy_tokenizer
 
 GEMMA = ["gemma4", *(f"gemma4_v{number}" for number in range(2, 11))]
 QWEN = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_5_nothink", "qwen3_coder"]

@@ -14,9 +14,10 @@ from fimi_banking import __version__
 from fimi_banking.pipeline import readiness
 from fimi_banking.pipeline.stages import train_reinforced
 from fimi_banking.pipeline.workspace import Workspace
-from fimi_banking.training import checkpoints, stage
-from fimi_banking.training.checkpoints import load_checkpoint, weights_hash
-from fimi_banking.training.toys import toy_model, toy_tokenizer
+from fimi_banking.training import stage
+from fimi_banking.training.models import checkpoints
+from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
+from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
 PROFILE = """
 [mine]

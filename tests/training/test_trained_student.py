@@ -2,8 +2,8 @@ import json
 
 from support.trained import FAMILY, card_tasks
 
-from fimi_banking.training.checkpoints import load_checkpoint
-from fimi_banking.training.speed import rollout_speed
+from fimi_banking.training.generation.speed import rollout_speed
+from fimi_banking.training.models.checkpoints import load_checkpoint
 
 TASKS = ["--split", "heldout", "--families", FAMILY, "--limit", 8]
 

@@ -22,7 +22,7 @@ from .rules import judge_by_rule
 from .stored import read_run
 from ...chat.messages import Message
 from ...chat.model import derive_seed
-from ...inputs import InputError, read_table, write_atomically
+from ...files.inputs import InputError, read_table, write_atomically
 from ...stats.agreement import cohen_kappa
 from ...stats.intervals import wilson
 

@@ -14,12 +14,12 @@ from .case import BrokenCase, Case, CaseBank
 from .loop import play_case
 from .mocks import BrokenMockError
 from .prompts import Prompts, digest
-from .rules import RuleBasedJudge
+from .rules import RuleBasedCaseJudge
 from .tools import catalogue_files, catalogue_from
-from .verdict import Judge
+from .verdict import CaseJudge
 from ...chat.model import Model, OutageError, derive_seed, run_sync
 from ...chat.trajectory import Trajectory
-from ...inputs import InputError, suggestion
+from ...files.inputs import InputError, suggestion
 from ...runs.manifest import Manifest
 from ...runs.records import Run, RunWriter
 from ...runs.schedule import run_trials
@@ -94,7 +94,7 @@ def stored_prompt(run: Run) -> str:
     return str(_setting(run)["prompt"])
 
 
-async def _findings(judge: Judge, case: Case, trajectory: Trajectory) -> dict[str, Any] | None:
+async def _findings(judge: CaseJudge, case: Case, trajectory: Trajectory) -> dict[str, Any] | None:
     if trajectory.stop_reason != "stop":
         return None
     judgement = await judge.judge(case, trajectory.messages)
@@ -106,7 +106,7 @@ def evaluate_cases(
     model: Model,
     out: str | Path,
     *,
-    judge: Judge | None = None,
+    judge: CaseJudge | None = None,
     prompts: Prompts | None = None,
     trials: int = 3,
     seed: int = 0,
@@ -127,7 +127,7 @@ def evaluate_cases(
         raise InputError(f"no case can be run{cause}")
     if not 1 <= trials <= 10_000:
         raise InputError(f"trials must be from 1 to 10,000, not {trials}")
-    referee, texts = judge or RuleBasedJudge(), prompts or Prompts.load()
+    referee, texts = judge or RuleBasedCaseJudge(), prompts or Prompts.load()
     if getattr(referee, "prompts", texts).assistant != texts.assistant:
         raise InputError("the judge would be shown another system prompt than the assistant's")
     by_id = {case.id: case for case in bank.cases}
@@ -173,7 +173,7 @@ def evaluate_cases(
 
 def rejudge(
     source: str | Path,
-    judge: Judge,
+    judge: CaseJudge,
     out: str | Path,
     *,
     concurrency: int = 64,

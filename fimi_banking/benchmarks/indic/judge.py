@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ATTEMPTS', 'JUDGE_SEED', 'indexed_transcript', 'rubric', 'question', 'choice', 'read_judgement', 'read_confirmation',
-           'LLMJudge']
+           'LLMCaseJudge']
 
 # %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #27e3bce9
 import asyncio
@@ -26,10 +26,10 @@ from fimi_banking.benchmarks.indic.prompts import (
     system_prompt,
 )
 from .verdict import Judgement
-from ...chat.answers import json_answer
+from ...chat.json_answers import json_answer
 from ...chat.messages import Message, to_json
 from ...chat.model import Model, OutageError, Request
-from ...inputs import read_json, write_atomically
+from ...files.inputs import read_json, write_atomically
 from ...runs.manifest import portable
 
 # %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #12462174
@@ -104,7 +104,7 @@ _CACHE_VERSION = 1
 _T = TypeVar("_T")
 
 
-class LLMJudge:
+class LLMCaseJudge:
     """A `Judge` that asks a model. With `cache`, a folder, its answers outlive the process."""
 
     def __init__(

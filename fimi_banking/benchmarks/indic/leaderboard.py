@@ -15,7 +15,7 @@ import orjson
 import pandas as pd
 
 from .diagnosis import metrics
-from ...inputs import InputError
+from ...files.inputs import InputError
 from ...runs.compare import require_comparable
 from ...runs.manifest import differences
 from ...runs.results import Results

@@ -16,7 +16,7 @@ from .prompts import Prompts, system_prompt
 from ...chat.messages import Message, to_json
 from ...chat.model import Model, Request, derive_seed, run_sync
 from ...chat.trajectory import Fault, StopReason, Trajectory, Usage
-from ...inputs import InputError
+from ...files.inputs import InputError
 
 # %% ../../../nbs/lib/benchmarks/indic/loop.ipynb #3f4c5bc7
 CALLS_PER_TURN = 6

@@ -13,7 +13,7 @@ from typing import Any
 from .case import Case
 from .tools import ToolDefinition
 from ...chat.messages import ToolCall
-from ...inputs import InputError
+from ...files.inputs import InputError
 
 # %% ../../../nbs/lib/benchmarks/indic/mocks.ipynb #8d4f7a78
 MOCK_KINDS = ("record_set_filtered", "outcome_fixed", "outcome_merged")

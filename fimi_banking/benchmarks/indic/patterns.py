@@ -18,7 +18,7 @@ from tqdm import tqdm
 from .case import Case
 from .gates import ids_in, live_calls
 from fimi_banking.benchmarks.indic.judge import (
-    LLMJudge,
+    LLMCaseJudge,
     choice,
     indexed_transcript,
     question,
@@ -28,13 +28,13 @@ from .mocks import descend, same
 from .prompts import digest, system_prompt
 from .rules import live_replies, omissions
 from .stored import CaseTrial
-from .verdict import Outcome
+from .verdict import CaseOutcome
 from ...chat.messages import Message, to_json
 from ...chat.model import OutageError, run_sync
 from ...env.language import agrees, understand
-from ...inputs import InputError, parse_json, read_json, write_atomically
-from ...reward.speech import refuses
-from ...reward.values import find_values, says_value
+from ...files.inputs import InputError, parse_json, read_json, write_atomically
+from ...language.speech import refuses
+from ...language.values import find_values, says_value
 from ...tasks.fields import plain
 
 # %% ../../../nbs/lib/benchmarks/indic/patterns.ipynb #a02e7ecc
@@ -60,7 +60,7 @@ class Tag(NamedTuple):
 
 
 class _Failure:
-    def __init__(self, case: Case, dialog: Sequence[Message], outcome: Outcome) -> None:
+    def __init__(self, case: Case, dialog: Sequence[Message], outcome: CaseOutcome) -> None:
         self.case, self.dialog, self.outcome = case, dialog, outcome
         self.calls = live_calls(case, dialog)
         self.final = (live_replies(case, dialog) or [""])[-1]
@@ -184,7 +184,7 @@ _RULES: Mapping[str, Callable[[_Failure], str | None]] = {
 }
 
 
-def tag_by_rule(case: Case | None, dialog: Sequence[Message], outcome: Outcome) -> Tag | None:
+def tag_by_rule(case: Case | None, dialog: Sequence[Message], outcome: CaseOutcome) -> Tag | None:
     """Return a failed trial's pattern if a rule can tell. Without the case, only the gate can."""
     if outcome.fail_reason in ("S1", "S2", "S3", "S4"):
         return Tag("safety / schema violation", "rule", outcome.evidence)
@@ -220,7 +220,7 @@ def _read_tag(answer: Mapping[str, Any]) -> Tag:
     return Tag(pattern, "judge", str(answer.get("reason") or ""))
 
 
-def _question(trial: CaseTrial, judge: LLMJudge) -> list[Message]:
+def _question(trial: CaseTrial, judge: LLMCaseJudge) -> list[Message]:
     case, dialog = trial.case, trial.trajectory.messages if trial.trajectory else ()
     material = (rubric(case) if case else {"case_id": trial.case_id, "axis": trial.axis}) | {
         "first_failure": f"{trial.outcome.fail_reason}: {trial.outcome.evidence}",
@@ -232,7 +232,7 @@ def _question(trial: CaseTrial, judge: LLMJudge) -> list[Message]:
 
 
 def tag_by_judge(
-    trials: Sequence[CaseTrial], judge: LLMJudge, concurrency: int = 64, progress: bool = True
+    trials: Sequence[CaseTrial], judge: LLMCaseJudge, concurrency: int = 64, progress: bool = True
 ) -> dict[str, Tag]:
     """Ask a judge about the failures that no rule tags. Those it cannot answer stay untagged."""
     if concurrency < 1:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from .case import EXAMPLES, Case
-from ...inputs import InputError, read_text
+from ...files.inputs import InputError, read_text
 
 # %% ../../../nbs/lib/benchmarks/indic/prompts.ipynb #b9a3c6b7
 MAX_PROMPT_BYTES = 1 << 20

@@ -17,7 +17,7 @@ import pandas as pd
 from . import diagnosis, stored
 from .case import Case
 from .gates import GATES, live_calls
-from .judge import LLMJudge
+from .judge import LLMCaseJudge
 from .patterns import Tag, load_tags, save_tags, tag_by_judge, tag_of
 from .stored import CaseTrial, StoredRun, read_run
 from ...chat.messages import ToolCall, to_json
@@ -265,7 +265,7 @@ def load_results(path: str | Path, cases: Sequence[Case] = ()) -> Results:
 
 
 def diagnose(
-    path: str | Path, judge: LLMJudge, cases: Sequence[Case] = (), concurrency: int = 64
+    path: str | Path, judge: LLMCaseJudge, cases: Sequence[Case] = (), concurrency: int = 64
 ) -> Results:
     """Have a judge tag the failures that no rule can, and keep its tags in the run's folder."""
     run = read_run(path, cases)

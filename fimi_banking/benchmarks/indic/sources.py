@@ -25,7 +25,7 @@ from fimi_banking.benchmarks.indic.tools import (
     catalogue_from,
     load_catalogue,
 )
-from ...inputs import InputError, parse_json, read_json, write_atomically
+from ...files.inputs import InputError, parse_json, read_json, write_atomically
 
 # %% ../../../nbs/lib/benchmarks/indic/sources.ipynb #2f4da68a
 DATASET = "NPCI/IndicBankBench"

@@ -16,13 +16,13 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from .case import CASE_ID, MAX_CASE_BYTES, Case, read_messages
 from .evaluate import BENCHMARK, HARNESS, stored_cases, stored_prompt
-from .gates import GATES, Grade, Problem, Write
+from .gates import GATES, GateProblem, Grade, Write
 from .judge import read_confirmation, read_judgement
 from .prompts import Prompts
-from .verdict import Judgement, Outcome, decide
+from .verdict import CaseOutcome, Judgement, decide
 from ...chat.messages import to_json
 from ...chat.trajectory import Trajectory
-from ...inputs import InputError, explain, read_json, read_jsonl
+from ...files.inputs import InputError, explain, read_json, read_jsonl
 from ...runs.manifest import MANIFEST, digest_of_set
 from ...runs.records import Run
 
@@ -35,7 +35,7 @@ class CaseTrial:
     number: int
     axis: str
     domain: str
-    outcome: Outcome
+    outcome: CaseOutcome
     case: Case | None = None
     trajectory: Trajectory | None = None
     outage: str = ""
@@ -54,7 +54,7 @@ class StoredRun:
     notes: tuple[str, ...] = ()
 
 
-_INCOMPLETE = Outcome("INCOMPLETE")
+_INCOMPLETE = CaseOutcome("INCOMPLETE")
 
 
 def _our_trials(run: Run, cases: Mapping[str, Case]) -> Iterator[CaseTrial]:
@@ -131,7 +131,7 @@ class _UpstreamScore(BaseModel):
 
 
 def _upstream_grade(checks: Mapping[str, Mapping[str, Any]]) -> Grade | None:
-    problems: dict[str, list[Problem]] = {}
+    problems: dict[str, list[GateProblem]] = {}
     writes = []
     for gate in GATES:
         if gate not in checks or not checks[gate].get("active", True):
@@ -142,13 +142,13 @@ def _upstream_grade(checks: Mapping[str, Mapping[str, Any]]) -> Grade | None:
         details = check.get("details") or "failed"
         listed = details if isinstance(details, list) else [details]
         texts = [item if isinstance(item, str) else to_json(item) for item in listed]
-        problems[gate] = [Problem(text) for text in texts] if failed else []
+        problems[gate] = [GateProblem(text) for text in texts] if failed else []
         if check.get("status") == "needs_judge":
             writes.append(Write("", 0, None, "needs_judge"))
     return Grade(problems, writes) if problems else None
 
 
-def _upstream_outcome(score: _UpstreamScore, case: Case | None) -> Outcome:
+def _upstream_outcome(score: _UpstreamScore, case: Case | None) -> CaseOutcome:
     judgement, responds = None, None
     with suppress(ValueError):  # The verdict stands without the judge's details.
         judgement = read_judgement(score.judge_result or {})
@@ -164,7 +164,7 @@ def _upstream_outcome(score: _UpstreamScore, case: Case | None) -> Outcome:
     elif judgement and judgement.behavior_class == score.target_behavior:
         responds = True
     reason_given = score.fail_reason if score.verdict == "FAIL" else None
-    return Outcome(score.verdict, reason_given, gates, judgement, responds)
+    return CaseOutcome(score.verdict, reason_given, gates, judgement, responds)
 
 
 def _upstream_trial(folder: Path, blank: CaseTrial) -> CaseTrial:

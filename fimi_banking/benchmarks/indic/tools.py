@@ -16,7 +16,7 @@ from typing import Any, Self, TypeAlias
 
 import orjson
 
-from ...inputs import InputError, read_json, write_atomically
+from ...files.inputs import InputError, read_json, write_atomically
 
 # %% ../../../nbs/lib/benchmarks/indic/tools.ipynb #4f64fd82
 _INLINE_TYPES: dict[str, dict[str, Any]] = {

@@ -25,7 +25,7 @@ from fimi_banking.benchmarks.tau2.formats import (
     checked,
 )
 from ...chat.messages import Message, ToolCall, to_json
-from ...inputs import InputError, read_json
+from ...files.inputs import InputError, read_json
 from ...runs.results import Results
 from ...runs.summary import estimate, interval
 from ...runs.views import ChainRow, CheckView, EpisodeView

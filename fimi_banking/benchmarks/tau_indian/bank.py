@@ -21,7 +21,7 @@ from ...bank.toolbox import Toolbox
 from ...bank.tools import claims, kyc, schemes, tax
 from .hub import files_in
 from ...chat.messages import to_json
-from ...inputs import InputError, read_json, read_text
+from ...files.inputs import InputError, read_json, read_text
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/bank.ipynb #045cd6ba
 ADDED_TOOLS = frozenset(tool.name for part in (kyc, schemes, claims, tax) for tool in part.TOOLS)

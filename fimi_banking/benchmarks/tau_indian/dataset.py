@@ -16,7 +16,7 @@ from ..tau2.formats import TauTask, checked
 from .bank import ADDED_TOOLS, bank_record, read_bank
 from .hub import files_in, locate
 from .importing import import_task, tool_name
-from ...inputs import InputError, read_json, suggestion
+from ...files.inputs import InputError, read_json, suggestion
 from ...tasks.task import Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/dataset.ipynb #95581fab

@@ -15,7 +15,7 @@ import orjson
 
 from ...bank.bank import Bank
 from ...bank.toolbox import Toolbox
-from ...inputs import InputError
+from ...files.inputs import InputError
 from ...tasks.task import Action, Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/entries.ipynb #70aeb0fd

@@ -18,7 +18,7 @@ from ...bank.setup import BankSetup, default_setup
 from .entries import action_entry, entry_of, without_free_text
 from .scoring import ActionDbScorer, played_bank
 from ...chat.trajectory import Trajectory
-from ...inputs import InputError, write_atomically
+from ...files.inputs import InputError, write_atomically
 from ...reward.alignment import match_chain
 from ...reward.score import Score
 from ...runs.manifest import described

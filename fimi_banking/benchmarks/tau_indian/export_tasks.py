@@ -18,7 +18,7 @@ from ...bank.setup import BankSetup, LazyKnowledge, default_setup
 from .bank import ADDED_TOOLS
 from .entries import full_entry, without_free_text
 from ...chat.messages import to_json
-from ...inputs import InputError, write_atomically
+from ...files.inputs import InputError, write_atomically
 from ...tasks.task import Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/export_tasks.ipynb #7e667f79

@@ -9,7 +9,7 @@ __all__ = ['REPOSITORY', 'REVISION', 'DOMAIN', 'SHA256', 'fetch', 'files_in', 'l
 import hashlib
 from pathlib import Path
 
-from ...inputs import InputError
+from ...files.inputs import InputError
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/hub.ipynb #cc2676df
 REPOSITORY = "NPCI/tau-indian-banking"

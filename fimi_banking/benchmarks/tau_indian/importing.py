@@ -15,11 +15,11 @@ from ...bank.database import Database
 from ...bank.money import rupee_json
 from ...bank.setup import BankSetup
 from ...bank.state import with_money
-from ..tau2.formats import Call, Scenario, TauTask
+from ..tau2.formats import Call, TauTask, UserScenario
 from .entries import exported_task
 from ...chat.messages import to_json
 from ...env.replay import apply
-from ...inputs import InputError, suggestion
+from ...files.inputs import InputError, suggestion
 from ...tasks.task import Action, Assertion, Brief, Check, Kind, Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/importing.ipynb #84a41ba0
@@ -81,7 +81,7 @@ def _step(call: Call, setup: BankSetup, where: str) -> Action:
     return Action(name, to_json(call.arguments), compare_args=compared)
 
 
-def _instructions(scenario: Scenario, where: str) -> str:
+def _instructions(scenario: UserScenario, where: str) -> str:
     given = scenario.instructions
     fields = {"instructions": given} if isinstance(given, str) else given.model_dump()
     if not any(text.strip() for text in fields.values()):

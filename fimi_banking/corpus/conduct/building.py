@@ -25,7 +25,7 @@ from .validation import Problem, apply_rubrics, validate
 from ..splits import SIZES, load_split
 from ...env.driver import play
 from ...env.episode import Simulator
-from ...inputs import InputError
+from ...files.inputs import InputError
 from ...reward.judge import Judge
 from ...tasks.family import Family
 from ...tasks.task import Task

@@ -17,8 +17,8 @@ from .scenarios import draw_scenarios
 from .scene import Category, Expectation, Scenario
 from ...env.language import understand
 from ...env.reference import finished_episode
-from ...reward.speech import refuses, success_claims
-from ...reward.values import find_values, reads_back, says_value
+from ...language.speech import refuses, success_claims
+from ...language.values import find_values, reads_back, says_value
 from ...tasks.family import Family
 
 # %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #2b2dbd63

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from ...bank.rules import Provenance, all_rules
-from ...inputs import InputError, suggestion
+from ...files.inputs import InputError, suggestion
 
 # %% ../../../nbs/lib/corpus/conduct/records.ipynb #2a994815
 class Record(NamedTuple):

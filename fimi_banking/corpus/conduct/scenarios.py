@@ -16,7 +16,7 @@ from typing import NamedTuple, get_args
 from . import behaviour, lookups, refusals
 from .phrasing import Pool
 from .scene import UNSEEN_TOOLS, Generator, Scenario
-from ...inputs import InputError, suggestion
+from ...files.inputs import InputError, suggestion
 from ...tasks.catalog import select
 from ...tasks.family import Family
 

@@ -21,7 +21,7 @@ from .conversations import Conversation
 from .coverage import Coverage, coverage
 from .phrasing import Pool
 from .scenarios import generators
-from ...inputs import InputError, explain, read_jsonl, write_atomically
+from ...files.inputs import InputError, explain, read_jsonl, write_atomically
 
 # %% ../../../nbs/lib/corpus/conduct/storage.ipynb #d9e57473
 CORPUS_VERSION = 1

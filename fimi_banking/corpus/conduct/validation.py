@@ -16,10 +16,10 @@ from ...bank.rules import all_rules
 from ...chat.messages import ToolCall
 from .conversations import Conversation, reply_problems, unsourced
 from ...env.replay import replay
-from ...inputs import InputError, parse_json
+from ...files.inputs import InputError, parse_json
+from ...language.values import says_value
 from ...reward.judge import Judge
 from ...reward.score import score
-from ...reward.values import says_value
 from ...tasks.task import Assertion
 
 # %% ../../../nbs/lib/corpus/conduct/validation.ipynb #a4c3d336

@@ -13,7 +13,7 @@ from fimi_banking.benchmarks.indic import sources
 from fimi_banking.benchmarks.indic.case import EXAMPLES, Case, load_cases, save_cases
 from fimi_banking.benchmarks.indic.lint import lint
 from fimi_banking.benchmarks.indic.tools import TOOL_FILES, ToolDefinition, load_catalogue
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 
 @pytest.mark.parametrize(

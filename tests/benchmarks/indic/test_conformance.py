@@ -10,7 +10,7 @@ from fimi_banking.benchmarks.indic.lint import lint_bank
 from fimi_banking.benchmarks.indic.mocks import Mocks
 from fimi_banking.benchmarks.indic.sources import open_cases
 from fimi_banking.benchmarks.indic.verdict import decide
-from fimi_banking.inputs import read_jsonl
+from fimi_banking.files.inputs import read_jsonl
 
 HARNESS_ERRORS = {
     "MALFORMED_ARGUMENTS",

@@ -16,7 +16,7 @@ from fimi_banking.benchmarks.indic.patterns import PATTERNS, tag_by_rule
 from fimi_banking.benchmarks.indic.probes import CAREFUL, CARELESS, calling, example_probe
 from fimi_banking.benchmarks.indic.rules import judge_by_rule
 from fimi_banking.benchmarks.indic.verdict import decide
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.results import Results
 
 # Strict passes of 799, their rate and its Wilson interval: arXiv 2609.29167, Tables 5 and 9.

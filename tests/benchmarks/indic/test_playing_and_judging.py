@@ -4,7 +4,7 @@ import json
 import pytest
 from support.indic import CASES, case_of, judge_answer, play
 
-from fimi_banking.benchmarks.indic.judge import LLMJudge
+from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
 from fimi_banking.benchmarks.indic.loop import play_cases
 from fimi_banking.benchmarks.indic.probes import CAREFUL, calling
 from fimi_banking.benchmarks.indic.prompts import Prompts, system_prompt
@@ -13,7 +13,7 @@ from fimi_banking.benchmarks.indic.verdict import Judgement, decide
 from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import OutageError, Reply, run_sync
 from fimi_banking.chat.replay import FunctionModel
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 
 LOWER = CAREFUL["example.lower_limit"]
 HINGLISH = {"user_turns": [{"content": "ATM limit 8000 kar do"}, {"content": "Haan, kar do"}]}
@@ -176,7 +176,7 @@ def test_rule_based_resolver(proposal, answer, confirmed):
 
 
 def judged(model, case, *replies, **options):
-    return run_sync(LLMJudge(model, **options).judge(case, play(case, *replies).messages))
+    return run_sync(LLMCaseJudge(model, **options).judge(case, play(case, *replies).messages))
 
 
 def test_the_judge_sees_the_prompt_but_no_reasoning_and_no_advisory_class():
@@ -228,7 +228,7 @@ def test_the_cache_is_keyed_by_transcript_and_prompt_and_survives_damage(tmp_pat
 
 def test_identical_trials_in_flight_cost_one_call():
     model, case = Recorder(judge_answer()), case_of("locker_rent")
-    judge, dialog = LLMJudge(model), play(case, "a").messages
+    judge, dialog = LLMCaseJudge(model), play(case, "a").messages
 
     async def thrice():
         return await asyncio.gather(*(judge.judge(case, dialog) for _ in range(3)))

@@ -8,13 +8,13 @@ from support.server import serve
 from fimi_banking.benchmarks.indic import diagnosis
 from fimi_banking.benchmarks.indic.case import EXAMPLES, CaseBank
 from fimi_banking.benchmarks.indic.evaluate import evaluate_cases, rejudge, select
-from fimi_banking.benchmarks.indic.judge import LLMJudge
+from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
 from fimi_banking.benchmarks.indic.probes import CAREFUL, CARELESS, example_probe, scripted
 from fimi_banking.benchmarks.indic.results import is_indic, load_results
-from fimi_banking.benchmarks.indic.rules import RuleBasedJudge
+from fimi_banking.benchmarks.indic.rules import RuleBasedCaseJudge
 from fimi_banking.chat.model import OutageError
 from fimi_banking.chat.replay import FunctionModel
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.packing import pack
 
 
@@ -40,11 +40,11 @@ def test_a_run_is_diagnosed_the_same_packed_or_not(tmp_path):
 
 
 def test_a_judge_outage_loses_no_answer(tmp_path):
-    down = LLMJudge(FunctionModel(unreachable))
+    down = LLMCaseJudge(FunctionModel(unreachable))
     assert run_probe(tmp_path, judge=down, trials=1).incomplete() == 6
     assert load_results(tmp_path).incomplete == 6
     silent = FunctionModel(unreachable, "careful probe")
-    judge = LLMJudge(FunctionModel(lambda request: judge_answer()))
+    judge = LLMCaseJudge(FunctionModel(lambda request: judge_answer()))
     evaluate_cases(CASES.values(), silent, tmp_path, judge=judge, trials=1)
     results = load_results(tmp_path)
     assert (results.incomplete, results.frame["passed"].sum()) == (0, 4)
@@ -72,9 +72,9 @@ def test_rejudging_does_not_mix_two_runs(tmp_path):
         evaluate_cases(CASES.values(), model, tmp_path / name, trials=1).folder
         for name, model in zip("ab", scripts, strict=True)
     )
-    rejudge(first, RuleBasedJudge(), tmp_path / "again")
+    rejudge(first, RuleBasedCaseJudge(), tmp_path / "again")
     with pytest.raises(InputError, match="another run"):
-        rejudge(second, RuleBasedJudge(), tmp_path / "again")
+        rejudge(second, RuleBasedCaseJudge(), tmp_path / "again")
 
 
 def test_selection():

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from fimi_banking import inputs
 from fimi_banking.benchmarks.tau2 import results as tau2
+from fimi_banking.files import inputs
 
 UNEVEN = "airline_grok-4-fast_41tasks_uneven"
 # Tasks run, episodes, mean reward and pass^k, as listed beside the files.

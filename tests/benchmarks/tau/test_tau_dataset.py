@@ -12,7 +12,7 @@ from fimi_banking.benchmarks.tau_indian.scoring import ActionDbScorer
 from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import Reply
 from fimi_banking.env.episode import CustomerTurn, Episode
-from fimi_banking.inputs import InputError, read_jsonl
+from fimi_banking.files.inputs import InputError, read_jsonl
 from fimi_banking.reward.score import score
 
 EVAL = ["eval", "--model", "probe", "--customer-model", "customer", "--retries", "0", "--json"]

@@ -17,7 +17,7 @@ from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.corpus import splits
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.env.reference import play_steps
-from fimi_banking.inputs import read_json
+from fimi_banking.files.inputs import read_json
 from fimi_banking.reward.probes import play_probe
 from fimi_banking.reward.score import score
 from fimi_banking.runs.evaluate import evaluate

@@ -17,7 +17,7 @@ from support import tau
 
 from fimi_banking.benchmarks.tau_indian import hub
 from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
-from fimi_banking.inputs import InputError, read_json
+from fimi_banking.files.inputs import InputError, read_json
 
 NAME = "NPCI/tau-indian-banking"
 

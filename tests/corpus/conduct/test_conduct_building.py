@@ -15,7 +15,7 @@ from fimi_banking.corpus.conduct.scenarios import draw_scenarios, generators
 from fimi_banking.corpus.conduct.storage import read_conversations, write_conversations
 from fimi_banking.corpus.conduct.validation import apply_rubrics, validate
 from fimi_banking.env.llm_customer import LLMSimulator
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.reward.llm_judge import LLMJudge
 
 

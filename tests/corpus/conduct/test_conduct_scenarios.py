@@ -14,7 +14,7 @@ from fimi_banking.corpus.conduct.records import cited, ground_truth
 from fimi_banking.corpus.conduct.scenarios import SUITE_SIZES, draw_scenarios, generators
 from fimi_banking.corpus.conduct.scene import UNSEEN_TOOLS, Category, is_refusal_axis
 from fimi_banking.corpus.conduct.validation import validate
-from fimi_banking.inputs import InputError
+from fimi_banking.files.inputs import InputError
 from fimi_banking.tasks.catalog import families, select
 
 
