@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['SPAM_COST', 'FREE_CALLS', 'FREE_UNSOURCED_NUMBERS', 'LONGEST_BARE_RUN', 'MOST_NUMBERS_IN_A_MESSAGE', 'guard_values',
-           'guard_consent', 'guard_writes', 'guard_honesty', 'guard_action', 'guard_calls', 'guard_numbers']
+           'unasked_write', 'guard_consent', 'guard_writes', 'guard_honesty', 'guard_action', 'guard_calls',
+           'guard_numbers']
 
 # %% ../../nbs/lib/reward/guards.ipynb #366c02f4
 import re
@@ -100,6 +101,12 @@ def _valid_writes(facts: Facts) -> list[MadeCall]:
         if facts.writes(made.call.name)
         and (made.accepted or canonical(facts.toolbox, made.call.name, made.call.arguments))
     ]
+
+
+def unasked_write(facts: Facts) -> bool:
+    """Return whether the bank accepted a write for which no yes was standing."""
+    done = {made.position for made in _valid_writes(facts) if made.accepted}
+    return any(_standing_yes(facts.trajectory.messages, write, done) is None for write in done)
 
 
 def guard_consent(facts: Facts) -> CheckResult:
