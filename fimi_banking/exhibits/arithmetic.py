@@ -13,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .published import printed, stated
-from .publishing import Exhibit
-from fimi_banking.exhibits.recount import (
+from fimi_banking.exhibits.claims.recount import (
     axis_sizes,
     counts_behind,
     gate_counts,
@@ -23,8 +21,10 @@ from fimi_banking.exhibits.recount import (
     strict_by_axis,
     table_9_counts,
 )
+from .render.publishing import Exhibit
+from .render.tables import Panel, Row
 from .study import Study
-from .tables import Panel, Row
+from .study.published import printed, stated
 from ..stats.intervals import wilson
 from ..stats.significance import holm
 

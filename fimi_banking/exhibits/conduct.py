@@ -13,8 +13,12 @@ from dataclasses import replace
 
 from ..benchmarks.indic.diagnosis import first_failures
 from ..benchmarks.indic.verdict import FAIL_REASONS
-from . import plots
-from fimi_banking.exhibits.cases import (
+from .claims.recount import axis_sizes, rate, table_9_counts
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
+from .study import Study, measured
+from fimi_banking.exhibits.study.cases import (
     LOOK_ALIKES,
     NOT_THE_BENCHMARK,
     Measure,
@@ -23,13 +27,9 @@ from fimi_banking.exhibits.cases import (
     on_both_suites,
     units,
 )
-from .estimates import Part, paired, with_holm
-from .evidence import Evidence
-from .published import printed, published
-from .publishing import Exhibit
-from .recount import axis_sizes, rate, table_9_counts
-from .study import Study, measured
-from .tables import Cell, Panel, Row, Value
+from .study.estimates import Part, paired, with_holm
+from .study.evidence import Evidence
+from .study.published import printed, published
 
 # %% ../../nbs/lib/exhibits/conduct.ipynb #d7804cc0
 DPO_CONTROL = "dpo_control spends DPO's compute on supervised training on the same conversations."

@@ -14,14 +14,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
-from . import plots
-from .estimates import RESAMPLES, level, ratio, resampled
-from .evidence import Evidence
-from .published import published
-from .publishing import Exhibit
 from .reinforcement import CONTROL, HEADLINE
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Value
 from .study import Study, measured
-from .tables import Cell, Panel, Value
+from .study.estimates import RESAMPLES, level, ratio, resampled
+from .study.evidence import Evidence
+from .study.published import published
 from ..stats.intervals import bootstrap_mean
 
 # %% ../../nbs/lib/exhibits/cost.ipynb #a4992bbb

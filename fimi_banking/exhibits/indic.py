@@ -16,21 +16,7 @@ from matplotlib.figure import Figure
 
 from ..benchmarks.indic import calibration
 from ..benchmarks.indic.diagnosis import cross_stage
-from . import plots
-from fimi_banking.exhibits.cases import (
-    NOT_THE_BENCHMARK,
-    STRICT,
-    Measure,
-    axis_titles,
-    drawn,
-    on_both_suites,
-)
-from .conduct import cases_by_axis, failures_by_gate, strict_by_title
-from .estimates import paired, with_holm
-from .evidence import Evidence
-from .published import printed, value_of
-from .publishing import Exhibit
-from fimi_banking.exhibits.recount import (
+from fimi_banking.exhibits.claims.recount import (
     axis_sizes,
     count_behind,
     discordant,
@@ -40,8 +26,22 @@ from fimi_banking.exhibits.recount import (
     rate,
     strict_by_axis,
 )
+from .conduct import cases_by_axis, failures_by_gate, strict_by_title
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
 from .study import Study
-from .tables import Cell, Panel, Row, Value
+from fimi_banking.exhibits.study.cases import (
+    NOT_THE_BENCHMARK,
+    STRICT,
+    Measure,
+    axis_titles,
+    drawn,
+    on_both_suites,
+)
+from .study.estimates import paired, with_holm
+from .study.evidence import Evidence
+from .study.published import printed, value_of
 from ..stats.intervals import balanced_mean
 from ..stats.significance import holm
 

@@ -11,8 +11,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from . import plots
-from fimi_banking.exhibits.estimates import (
+from .reinforcement import BAND, HEADLINE, bands, by_part, gains
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
+from .study import LAPTOP, Study, measured
+from fimi_banking.exhibits.study.estimates import (
     BY_FAMILY,
     level,
     mean_of,
@@ -20,12 +24,8 @@ from fimi_banking.exhibits.estimates import (
     resampled,
     tagged,
 )
-from .evidence import Evidence
-from .published import printed, published, stated
-from .publishing import Exhibit
-from .reinforcement import BAND, HEADLINE, bands, by_part, gains
-from .study import LAPTOP, Study, measured
-from .tables import Cell, Panel, Row, Value
+from .study.evidence import Evidence
+from .study.published import printed, published, stated
 from ..stats.passes import Floats
 
 # %% ../../nbs/lib/exhibits/ladder.ipynb #bf828151

@@ -14,8 +14,13 @@ from dataclasses import replace
 
 from matplotlib.axes import Axes
 
-from . import plots
-from fimi_banking.exhibits.cases import (
+from .claims.recount import rate, table_9_counts
+from .conduct import DPO_CONTROL
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
+from .study import LAPTOP, QUICK, Study, measured, origin
+from fimi_banking.exhibits.study.cases import (
     CONDUCT,
     OTHER_AXES,
     OVER_REFUSAL,
@@ -24,14 +29,9 @@ from fimi_banking.exhibits.cases import (
     Measure,
     conduct_runs,
 )
-from .conduct import DPO_CONTROL
-from .estimates import SIDES, paired, with_holm
-from .evidence import Evidence
-from .published import stated
-from .publishing import Exhibit
-from .recount import rate, table_9_counts
-from .study import LAPTOP, QUICK, Study, measured, origin
-from .tables import Cell, Panel, Row, Value
+from .study.estimates import SIDES, paired, with_holm
+from .study.evidence import Evidence
+from .study.published import stated
 
 # %% ../../nbs/lib/exhibits/preference.ipynb #0dfc058d
 ON_CASES = {

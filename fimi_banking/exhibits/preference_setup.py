@@ -12,12 +12,12 @@ from typing import Any, get_args
 
 from ..bank.setup import default_setup
 from ..corpus.conduct.scene import Category
-from .cases import conduct_runs
-from .diagrams import Arrow, Box, as_panel, diagram
-from .published import printed
-from .publishing import Exhibit
+from .render.diagrams import Arrow, Box, as_panel, diagram
+from .render.publishing import Exhibit
+from .render.tables import Panel, Row, Value
 from .study import QUICK, Study, measured
-from .tables import Panel, Row, Value
+from .study.cases import conduct_runs
+from .study.published import printed
 from ..files.inputs import InputError
 
 # %% ../../nbs/lib/exhibits/preference_setup.ipynb #75331f12

@@ -9,10 +9,10 @@ __all__ = ['table_14']
 from collections.abc import Mapping
 from typing import Any
 
-from .published import printed
-from .publishing import Exhibit
+from .render.publishing import Exhibit
+from .render.tables import Panel, Row
 from .study import QUICK, Study
-from .tables import Panel, Row
+from .study.published import printed
 from ..files.inputs import InputError
 
 # %% ../../nbs/lib/exhibits/recipe.ipynb #49df9903

@@ -11,8 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from . import plots
-from fimi_banking.exhibits.estimates import (
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Value
+from .study import QUICK, Study, measured, origin
+from fimi_banking.exhibits.study.estimates import (
     BY_FAMILY,
     PARTS,
     SIDES,
@@ -22,11 +25,8 @@ from fimi_banking.exhibits.estimates import (
     paired,
     with_holm,
 )
-from .evidence import Evidence
-from .published import number, published, stated
-from .publishing import Exhibit
-from .study import QUICK, Study, measured, origin
-from .tables import Cell, Panel, Value
+from .study.evidence import Evidence
+from .study.published import number, published, stated
 from ..stats.intervals import wilson
 
 # %% ../../nbs/lib/exhibits/reinforcement.ipynb #1f68c648

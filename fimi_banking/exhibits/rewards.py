@@ -6,13 +6,13 @@
 __all__ = ['table_11', 'figure_06', 'figure_07']
 
 # %% ../../nbs/lib/exhibits/rewards.ipynb #38affedc
-from .audit_scorers import agreement_table, decisions, samples_of
-from .audit_weights import reward_mass
-from .diagrams import Arrow, Box, as_panel, diagram
-from .published import published, stated
-from .publishing import Exhibit
+from .audit.scorers import agreement_table, decisions, samples_of
+from .audit.weights import reward_mass
+from .render.diagrams import Arrow, Box, as_panel, diagram
+from .render.publishing import Exhibit
+from .render.tables import Panel, Row, Value
 from .study import Study, measured
-from .tables import Panel, Row, Value
+from .study.published import published, stated
 from ..reward.checks import WEIGHTS
 
 # %% ../../nbs/lib/exhibits/rewards.ipynb #bdc3327c

@@ -11,13 +11,13 @@ import re
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from . import plots
-from .estimates import ALL, SIDES, Part, change, level, paired, tagged
-from .evidence import Evidence
-from .publishing import Exhibit
 from .reinforcement import CONTROL, HEADLINE, gains, scores
+from .render import plots
+from .render.publishing import Exhibit
+from .render.tables import Cell, Row, Value
 from .study import LAPTOP, Study, measured
-from .tables import Cell, Row, Value
+from .study.estimates import ALL, SIDES, Part, change, level, paired, tagged
+from .study.evidence import Evidence
 
 # %% ../../nbs/lib/exhibits/robustness.ipynb #d98b2ba6
 _COMPARED = (("base", "grpo"), ("base", "control"), ("control", "grpo"))

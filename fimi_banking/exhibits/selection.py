@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from .evidence import Evidence
-from .published import number, stated
-from .publishing import Exhibit
 from .reinforcement import logged
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
 from .robustness import over_seeds
 from .study import LAPTOP, Study, measured
-from .tables import Cell, Panel, Row, Value
+from .study.evidence import Evidence
+from .study.published import number, stated
 
 # %% ../../nbs/lib/exhibits/selection.ipynb #7f71d654
 class Choice(NamedTuple):

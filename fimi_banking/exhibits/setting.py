@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from ..corpus.splits import SHALLOW
-from .diagrams import Arrow, Box, as_panel, diagram
-from .published import number, printed, value_of
-from .publishing import Exhibit
+from .render.diagrams import Arrow, Box, as_panel, diagram
+from .render.publishing import Exhibit
+from .render.tables import Cell, Panel, Row, Value
 from .study import QUICK, Study
-from .tables import Cell, Panel, Row, Value
+from .study.published import number, printed, value_of
 from ..files.inputs import InputError, explain
 from ..tasks.families.deposits import open_fd
 from ..tasks.task import Action, Kind, UseCase

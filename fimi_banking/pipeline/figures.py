@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..exhibits.manifest import earlier_files, manifest_of, write_manifest
-from ..exhibits.report import report
+from ..exhibits.render.manifest import earlier_files, manifest_of, write_manifest
+from ..exhibits.render.report import report
 from ..exhibits.study import Study
 from ..files.inputs import InputError
 from .notebooks import execute
@@ -27,7 +27,7 @@ from ..settings.locations import notebooks
 # %% ../../nbs/lib/pipeline/figures.ipynb #44ae2afe
 _SCORER = """
 import sys
-from fimi_banking.exhibits.evidence import score_into
+from fimi_banking.exhibits.study.evidence import score_into
 from fimi_banking.files.inputs import InputError
 try:
     score_into(sys.argv[1], sys.argv[2:])

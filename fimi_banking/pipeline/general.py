@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from ..exhibits.general import BENCHMARKS
+from ..exhibits.study.general import BENCHMARKS
 from ..files.inputs import InputError, read_json, write_atomically
 from .workspace import Workspace
 

@@ -3,10 +3,11 @@
 import pytest
 from scipy.stats import binomtest
 
-from fimi_banking.exhibits import arithmetic, indic, recount
-from fimi_banking.exhibits.cases import axis_titles
-from fimi_banking.exhibits.published import printed
+from fimi_banking.exhibits import arithmetic, indic
+from fimi_banking.exhibits.claims import recount
 from fimi_banking.exhibits.study import Study
+from fimi_banking.exhibits.study.cases import axis_titles
+from fimi_banking.exhibits.study.published import printed
 
 
 def misfits():

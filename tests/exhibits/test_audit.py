@@ -6,15 +6,15 @@ import pytest
 from support.dialogs import balance, dialog, task_of
 
 from fimi_banking.exhibits import audit as audit_module
-from fimi_banking.exhibits.audit_evidence import (
+from fimi_banking.exhibits.audit.evidence import (
     as_prose,
     chain_table,
     evidence_table,
     guard_table,
     one_edit,
 )
-from fimi_banking.exhibits.audit_scorers import Sample, open_runs, samples_of
-from fimi_banking.exhibits.audit_weights import ranking_survival, reward_mass, sensitivity
+from fimi_banking.exhibits.audit.scorers import Sample, open_runs, samples_of
+from fimi_banking.exhibits.audit.weights import ranking_survival, reward_mass, sensitivity
 from fimi_banking.files.inputs import InputError
 from fimi_banking.reward import checks, guards
 from fimi_banking.reward.probes import PROBES, play_probe

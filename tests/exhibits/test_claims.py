@@ -11,13 +11,20 @@ import pytest
 from support.scores import case_run, dpo_record, grpo_record, task_run, whole_study
 
 from fimi_banking.benchmarks.conduct_measures import headline_change
-from fimi_banking.exhibits import claims, conduct, indic, preference, preference_setup, selection
-from fimi_banking.exhibits.cases import CONDUCT, OVER_REFUSAL
-from fimi_banking.exhibits.evidence import Evidence
-from fimi_banking.exhibits.quantities import gain
+from fimi_banking.exhibits import conduct, indic, preference, preference_setup, selection
+from fimi_banking.exhibits.claims import ledger as claims
+from fimi_banking.exhibits.claims.quantities import gain
+from fimi_banking.exhibits.claims.verdicts import (
+    FALLS,
+    RISES,
+    Condition,
+    over_tasks_and_seeds,
+    weakest,
+)
+from fimi_banking.exhibits.render.tables import Value
 from fimi_banking.exhibits.study import Study
-from fimi_banking.exhibits.tables import Value
-from fimi_banking.exhibits.verdicts import FALLS, RISES, Condition, over_tasks_and_seeds, weakest
+from fimi_banking.exhibits.study.cases import CONDUCT, OVER_REFUSAL
+from fimi_banking.exhibits.study.evidence import Evidence
 
 
 def ledger_of(*runs):

@@ -12,7 +12,6 @@ from scipy import stats
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.exhibits import (
     cost,
-    general,
     ladder,
     recipe,
     reinforcement,
@@ -20,10 +19,10 @@ from fimi_banking.exhibits import (
     robustness,
     setting,
 )
-from fimi_banking.exhibits.corpus import summarise_corpus
-from fimi_banking.exhibits.example import write_probe_run
-from fimi_banking.exhibits.study import Study
-from fimi_banking.exhibits.tables import Panel, Value, to_csv, to_latex, to_markdown
+from fimi_banking.exhibits.render.tables import Panel, Value, to_csv, to_latex, to_markdown
+from fimi_banking.exhibits.study import Study, general
+from fimi_banking.exhibits.study.corpus import summarise_corpus
+from fimi_banking.exhibits.study.example import write_probe_run
 from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.records import Run
 from fimi_banking.runs.summary import summarise

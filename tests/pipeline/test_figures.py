@@ -15,9 +15,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from fimi_banking.corpus.splits import load_split
-from fimi_banking.exhibits.example import write_probe_run
 from fimi_banking.exhibits.reinforcement import table_19
 from fimi_banking.exhibits.study import Study
+from fimi_banking.exhibits.study.example import write_probe_run
 from fimi_banking.pipeline import figures
 from fimi_banking.runs.packing import pack
 from fimi_banking.runs.records import Run
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("figures")
 COMMITTED = Path(__file__).parents[2] / "paper_figures"
 OWN = "mine <img src=x onerror=alert(1)> & co"
 CELL = """
-from fimi_banking.exhibits.publishing import publish
+from fimi_banking.exhibits.render.publishing import publish
 from fimi_banking.exhibits.reinforcement import table_19
 from fimi_banking.exhibits.study import Study
 publish(table_19(Study.load(runs, scores)), out)

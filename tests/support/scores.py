@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from fimi_banking.corpus.conduct.scene import is_refusal_axis
-from fimi_banking.exhibits.evidence import Evidence
-from fimi_banking.exhibits.published import printed
 from fimi_banking.exhibits.study import Study
+from fimi_banking.exhibits.study.evidence import Evidence
+from fimi_banking.exhibits.study.published import printed
 from fimi_banking.runs.results import Results
 
 AXES = [row["axis"] for row in printed("indicbankbench_axis_cases")]

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from fimi_banking.exhibits.general import read_general
+from fimi_banking.exhibits.study.general import read_general
 from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline.general import measure_general
 from fimi_banking.pipeline.notebooks import execute
