@@ -15,11 +15,12 @@ import orjson
 
 from ... import __version__
 from ...bank.setup import BankSetup, default_setup
-from .entries import action_entry, entry_of, without_free_text
+from .entries import action_entry, entry_of
 from .scoring import ActionDbScorer, played_bank
 from ...chat.trajectory import Trajectory
 from ...files.inputs import InputError, write_atomically
 from ...reward.alignment import match_chain
+from ...reward.released import COMPONENTS, without_free_text
 from ...reward.score import Score
 from ...runs.manifest import described
 from ...runs.records import Run
@@ -55,10 +56,7 @@ def _messages(trajectory: Trajectory) -> Iterator[dict[str, Any]]:
             turn["content"] = f"{message.content} ###{_SIGNALS[trajectory.stop_reason]}###".strip()
         yield turn
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/export_run.ipynb #f74decb8
-_COMPONENTS = {"seq": "ACTION", "db": "DB", "comm": "COMMUNICATE", "judge": "NL_ASSERTION"}
-
-
+# %% ../../../nbs/lib/benchmarks/tau_indian/export_run.ipynb #3a8aab78
 def _action_check(action: dict[str, Any], matched: bool) -> dict[str, Any]:
     return {"action": action, "action_match": matched, "action_reward": float(matched)}
 
@@ -79,7 +77,7 @@ def _by_ours(
 ) -> dict[str, Any]:
     steps = [number for number, step in enumerate(task.gold) if step.by == "assistant"]
     made = match_chain(task.gold_calls, trajectory.calls, setup.toolbox).call_of
-    parts = {_COMPONENTS[name]: c.value for name, c in found.checks.items() if c.value is not None}
+    parts = {COMPONENTS[name]: c.value for name, c in found.checks.items() if c.value is not None}
     return {
         "reward": found.value(reward),
         "reward_breakdown": parts,

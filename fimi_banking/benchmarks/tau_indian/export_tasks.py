@@ -16,9 +16,10 @@ import orjson
 from ...bank.knowledge import KnowledgeBase, Passage
 from ...bank.setup import BankSetup, LazyKnowledge, default_setup
 from .bank import ADDED_TOOLS
-from .entries import full_entry, without_free_text
+from .entries import full_entry
 from ...chat.messages import to_json
 from ...files.inputs import InputError, write_atomically
+from ...reward.released import without_free_text
 from ...tasks.task import Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/export_tasks.ipynb #7e667f79

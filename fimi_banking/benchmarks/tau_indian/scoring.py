@@ -8,20 +8,17 @@ __all__ = ['ActionDbScorer', 'warnings_about', 'played_bank', 'run_results']
 # %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #ac63013d
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 
-from ...bank.bank import Bank
 from ...bank.setup import BankSetup
-from ...bank.state import ISSUED
 from ..tau2.results import own_figures
 from .bank import scoring_bank
 from .importing import EDITED, NO_ACTIONS, OTHER_BASIS, REJECTED
 from ...chat.messages import ToolCall
 from ...chat.trajectory import Trajectory
 from ...reward.checks import listed
-from ...reward.reference import ReferenceScorer
+from ...reward.released import AuthorsDatabase
 from ...runs.manifest import MANIFEST, Trial
 from ...runs.records import Run
 from ...runs.results import Results
@@ -30,17 +27,9 @@ from ...runs.summary import estimate, interval
 from ...runs.views import CheckView, EpisodeView
 from ...tasks.task import Task
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #027e000b
-class ActionDbScorer(ReferenceScorer):
+# %% ../../../nbs/lib/benchmarks/tau_indian/scoring.ipynb #683f87ff
+class ActionDbScorer(AuthorsDatabase):
     """The benchmark's rules, on the part of a record that its bank keeps."""
-
-    def database(self, bank: Bank) -> Any:
-        """Return the record without our own bookkeeping."""
-        record = bank.snapshot()
-        issued = record.pop(ISSUED, ())
-        orders = {key for key in issued if key.startswith(("CHQ", "STMT", "ADR"))}
-        requests = record.get("requests") or {}
-        return record | {"requests": {k: item for k, item in requests.items() if k not in orders}}
 
     def db(self, task: Task, trajectory: Trajectory) -> bool:
         """Return the DB component, which holds for any task that has no list of actions."""

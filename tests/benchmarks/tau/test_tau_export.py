@@ -9,7 +9,6 @@ from support.server import serve
 
 from fimi_banking.bank.setup import default_setup
 from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
-from fimi_banking.benchmarks.tau_indian.entries import without_free_text
 from fimi_banking.benchmarks.tau_indian.export_tasks import export_tasks
 from fimi_banking.benchmarks.tau_indian.scoring import ActionDbScorer
 from fimi_banking.chat.model import OutageError
@@ -19,6 +18,7 @@ from fimi_banking.corpus.splits import load_split
 from fimi_banking.env.reference import play_steps
 from fimi_banking.files.inputs import read_json
 from fimi_banking.reward.probes import play_probe
+from fimi_banking.reward.released import without_free_text
 from fimi_banking.reward.score import score
 from fimi_banking.runs.evaluate import evaluate
 from fimi_banking.tasks.catalog import families
