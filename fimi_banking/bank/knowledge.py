@@ -21,6 +21,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 import fimi_banking
+from ..files.folders import require_version
 from ..files.inputs import InputError, explain, read_json, read_text
 
 # %% ../../nbs/lib/bank/knowledge.ipynb #8097adf4
@@ -82,10 +83,7 @@ def _read_provenance(path: Path) -> dict[str, _Entry]:
             entry = _Entry.model_validate(item)
         except ValidationError as error:
             raise InputError(f"{path}, entry {number}: {explain(error)}") from None
-        if entry.version > FORMAT_VERSION:
-            raise InputError(
-                f"{path}, entry {number}: version {entry.version} needs a newer fimi_banking"
-            )
+        require_version(entry.version, FORMAT_VERSION, f"{path}, entry {number}")
         topic = entry.topic.strip().casefold().removesuffix(".md")
         if topic in entries:
             raise InputError(f"{path}, entry {number}: the topic {topic!r} appears twice")

@@ -16,6 +16,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from .money import exact
+from ..files.folders import require_version
 from ..files.inputs import InputError, explain, read_json
 
 # %% ../../nbs/lib/bank/rates.ipynb #3d785d60
@@ -117,9 +118,9 @@ class Rates(_Figures):
     def from_file(cls, path: str | Path) -> Self:
         """Read a `rates.json`."""
         data = read_json(path, max_bytes=1 << 20)
-        version = data.get("version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > RATES_VERSION:
-            raise InputError(f"{path}: version {version} needs a newer fimi_banking")
+        require_version(
+            data.get("version") if isinstance(data, dict) else None, RATES_VERSION, path
+        )
         try:
             return cls.model_validate(data)
         except ValidationError as error:

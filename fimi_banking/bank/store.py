@@ -19,6 +19,7 @@ from .database import Database
 from .money import rupee_json
 from .setup import BankSetup, default_setup
 from .toolbox import Arguments
+from ..files.folders import require_version
 from ..files.inputs import InputError
 
 # %% ../../nbs/lib/bank/store.ipynb #4649549b
@@ -67,8 +68,9 @@ class Store:
                     run.execute(statement)
             elif application != _APPLICATION:
                 raise InputError(f"{self.name}: this database belongs to another program")
-            elif (version := run.execute("PRAGMA user_version").fetchone()[0]) > STORE_VERSION:
-                raise InputError(f"{self.name}: version {version} needs a newer fimi_banking")
+            require_version(
+                run.execute("PRAGMA user_version").fetchone()[0], STORE_VERSION, self.name
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -13,8 +13,8 @@ from pathlib import Path
 from shutil import which
 
 import orjson
-from filelock import FileLock, Timeout
 
+from ..files.folders import locked
 from ..files.inputs import InputError
 from .figures import draw
 from .notebooks import execute
@@ -81,9 +81,6 @@ def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Wor
     workspace, jobs = Workspace.create(out, profile), jobs or default_jobs(profile)
     work = stages(workspace, threads=1 if jobs > 1 else None)
     exhibits = partial(draw, workspace.runs, workspace.exhibits)
-    try:
-        with FileLock(workspace.folder / ".lock", timeout=0):
-            run_stages([*work, Job("exhibits", exhibits, tuple(s.name for s in work))], jobs)
-    except Timeout:
-        raise InputError(f"{out}: another reproduction is running in this folder") from None
+    with locked(workspace.folder):
+        run_stages([*work, Job("exhibits", exhibits, tuple(s.name for s in work))], jobs)
     return workspace

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import orjson
 
+from ..files.folders import is_started, read_record, require_same
 from ..files.inputs import InputError, read_json, suggestion, write_atomically
 from .plan import Arm, arms
 from ..settings.profiles import Profile, load_profile
@@ -31,16 +32,12 @@ class Workspace:
     @classmethod
     def check(cls, folder: Path, profile: Profile) -> None:
         """Raise unless the folder is new, empty, or a workspace with these settings."""
-        settings = profile.flat()
-        if (folder / "profile.json").exists():
-            for key, value in cls.open(folder).profile.flat().items():
-                if settings[key] != value and not key.endswith(_FREE):
-                    raise InputError(
-                        f"{folder}: was started with {key} = {value}, not {settings[key]};"
-                        " choose another --out, or delete the folder"
-                    )
-        elif folder.is_file() or any(path.name != "profile.json" for path in folder.glob("[!.]*")):
-            raise InputError(f"{folder}: holds other files; choose a new or empty folder")
+        if is_started(folder, "profile.json"):
+            stored, wanted = (
+                {key: value for key, value in each.flat().items() if not key.endswith(_FREE)}
+                for each in (cls.open(folder).profile, profile)
+            )
+            require_same(folder, stored, wanted)
 
     @classmethod
     def create(cls, folder: str | Path, profile: Profile) -> Self:
@@ -56,12 +53,10 @@ class Workspace:
         path = Path(folder) / "profile.json"
         if otherwise and not path.exists():
             return cls.create(folder, load_profile(otherwise))
-        match read_json(path):
-            case {"version": int(version), "name": str(name), "settings": dict(settings)}:
-                if version > VERSION:
-                    raise InputError(f"{path}: version {version} needs a newer fimi_banking")
+        match read_record(path, VERSION, what := "the profile of a reproduction"):
+            case {"name": str(name), "settings": dict(settings)}:
                 return cls(Path(folder), Profile(name=name).with_settings(settings, str(path)))
-        raise InputError(f"{path}: not the profile of a reproduction")
+        raise InputError(f"{path}: not {what}")
 
     @property
     def runs(self) -> Path:

@@ -13,8 +13,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..files.folders import differences
 from ..files.inputs import InputError
-from .manifest import differences
 from .results import Results
 from .summary import Table, as_text, interval
 from ..stats.intervals import paired_bootstrap

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, get_args
 
 import orjson
-from filelock import FileLock, Timeout
 
 from ..chat.messages import Role
 from ..chat.trajectory import StopReason, Trajectory
+from ..files.folders import is_started, locked, require_same
 from ..files.inputs import InputError, write_atomically
 from .logs import Log, record_at, scan
 from .manifest import MANIFEST, Manifest, Trial, digest_of_set
@@ -202,10 +202,7 @@ def _unpacked(path: Path, checksum: str | None) -> IO[bytes]:
         on_failure.pop_all()
     return file
 
-# %% ../../nbs/lib/runs/records.ipynb #a9e68954
-_LOCK = ".writer.lock"
-
-
+# %% ../../nbs/lib/runs/records.ipynb #52b3f551
 class RunWriter:
     """The one writer of a run; use it in a `with` block.
 
@@ -215,27 +212,14 @@ class RunWriter:
     def __init__(self, folder: str | Path, manifest: Manifest, tasks: Iterable[Any] = ()) -> None:
         self._folder = Path(folder)
         self._logs: dict[str, Log] = {}
-        self._require_writable()
-        self._folder.mkdir(parents=True, exist_ok=True)
+        if is_started(self._folder, MANIFEST) and Run.load(folder).packed:
+            raise InputError(f"{folder}: a packed run is read-only; choose another folder")
         with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(self._folder / _LOCK, timeout=0))
-            except Timeout:
-                raise InputError(f"{folder}: another process is writing this run") from None
+            stack.enter_context(locked(self._folder))
             self._ids = self._start_or_resume(manifest, tasks)
             self.run = Run.load(folder)
             self._played, self._judged = self._stored("trajectories"), self._stored("verdicts")
             self._stack = stack.pop_all()
-
-    def _require_writable(self) -> None:
-        folder = self._folder
-        if (folder / MANIFEST).exists():
-            if Run.load(folder).packed:
-                raise InputError(f"{folder}: a packed run is read-only; choose another folder")
-        elif folder.exists():
-            ours = re.compile(rf"{re.escape(_LOCK)}|\.(tasks|manifest)\..*partial")
-            if not folder.is_dir() or not all(ours.fullmatch(p.name) for p in folder.iterdir()):
-                raise InputError(f"{folder}: exists and is not a run; choose a new or empty folder")
 
     def _start_or_resume(self, manifest: Manifest, tasks: Iterable[Any]) -> list[str]:
         target, partial = self._folder / "tasks.jsonl", self._folder / ".tasks.partial"
@@ -261,11 +245,10 @@ class RunWriter:
             manifest = manifest.model_copy(update=plan)
             if not (self._folder / MANIFEST).exists():
                 write_atomically(self._folder / MANIFEST, manifest.to_json())
-            elif changes := Manifest.read(self._folder).changes(manifest):
-                raise InputError(
-                    f"{self._folder}: holds a run with another configuration (stored against"
-                    f" requested): {'; '.join(changes)}. Restore it, or choose another folder"
-                )
+            else:
+                stored = Run.load(self._folder)
+                settings = stored.manifest.settings(), manifest.settings()
+                require_same(self._folder, *settings, finished=not stored.incomplete())
             if log:
                 partial.replace(target)
         return list(digests)

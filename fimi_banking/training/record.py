@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..chat.messages import to_json
-from ..files.inputs import InputError, parse_json, read_json, read_text, write_atomically
+from ..files.folders import is_started, read_record, require_same
+from ..files.inputs import InputError, parse_json, read_text, write_atomically
+from ..settings.recipes import Recipe
 
 # %% ../../nbs/lib/training/record.ipynb #2cc64bce
 VERSION = 1
@@ -73,33 +75,26 @@ class Outcome:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    manifest = read_json(path)
-    if not isinstance(manifest, dict) or not isinstance(manifest.get("version"), int):
-        raise InputError(f"{path}: not the record of a training stage")
-    if manifest["version"] > VERSION:
-        raise InputError(f"{path}: version {manifest['version']} needs a newer fimi_banking")
-    return manifest
+    return read_record(folder / MANIFEST, VERSION, "the record of a training stage")
 
 # %% ../../nbs/lib/training/record.ipynb #cb96c6f2
 _MAY_CHANGE = {"micro_batch", "activation_checkpointing", "vllm_memory_share"}
 
 
-def claim(folder: Path, identity: Mapping[str, Any]) -> bool:
-    """Start or continue the run that `identity` describes; say whether it has already finished."""
-    if not (folder / MANIFEST).exists():
-        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise InputError(f"{folder}: holds other files; choose an empty folder for training")
+def claim(folder: Path, identity: Mapping[str, Any], kind: type[Recipe] = Recipe) -> bool:
+    """Start or continue the run that `identity` describes; say whether it has already finished.
+
+    `kind` is the class of its recipe.
+    """
+    if not is_started(folder, MANIFEST):
         write_manifest(folder, identity, finished=False)
     stored, wanted = _read_manifest(folder), parse_json(to_json(identity), "the run's identity")
+    defaults = kind.model_construct().model_dump(mode="json")
     stored, wanted = ({**each, **each.get("recipe", {})} for each in (stored, wanted))
-    for key, value in wanted.items():
-        if key not in {"recipe", *_MAY_CHANGE} and stored.get(key) != value:
-            raise InputError(
-                f"{folder}: holds a run whose {key} is {stored.get(key)}, not {value}; "
-                "choose another folder or delete this one"
-            )
-    return bool(stored.get("finished"))
+    keys = [key for key in wanted if key not in {"recipe", *_MAY_CHANGE}]
+    compared = ({key: (defaults | each).get(key) for key in keys} for each in (stored, wanted))
+    require_same(folder, *compared, finished=(finished := bool(stored.get("finished"))))
+    return finished
 
 
 def write_manifest(folder: Path, identity: Mapping[str, Any], *, finished: bool) -> None:

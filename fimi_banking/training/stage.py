@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from filelock import FileLock, Timeout
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from tqdm import tqdm
 from transformers import (
@@ -35,6 +34,7 @@ from transformers.utils import logging
 from trl.models.utils import unwrap_model_for_generation
 
 from ..chat.messages import to_json
+from ..files.folders import locked
 from ..files.inputs import InputError, write_atomically
 from ..settings.recipes import Recipe
 from .models.checkpoints import chat_format, weights_hash
@@ -232,8 +232,8 @@ def run_stage(
         "template": fingerprint([tokenizer.chat_template]),
         **inputs,
     }
-    with _exclusive(out, state.is_main_process):
-        if gather_object([state.is_main_process and claim(out, identity)])[0]:
+    with locked(out) if state.is_main_process else nullcontext():
+        if gather_object([state.is_main_process and claim(out, identity, type(recipe))])[0]:
             if not sharded:
                 _load_weights(model, out)
             return Outcome.load(out)
@@ -281,23 +281,6 @@ def is_sharded(config: Any) -> bool:
     plugin = config.deepspeed_plugin
     uses_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return uses_fsdp or (plugin is not None and plugin.zero_stage == 3)
-
-
-@contextmanager
-def _exclusive(out: Path, is_main: bool) -> Iterator[None]:
-    lock = FileLock(out / ".lock", timeout=0)
-    try:
-        if is_main:
-            out.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-    except Timeout:
-        raise InputError(f"{out}: another process is training in this folder") from None
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def test_reproduce_leaves_other_peoples_folders_alone(fimi, tmp_path):
 def test_a_second_reproduction_in_one_folder_is_refused(fimi, tmp_path):
     with FileLock(tmp_path / ".lock"):
         result = fimi("reproduce", "--profile", "smoke", "--out", tmp_path)
-    assert result.status == 2 and "another reproduction" in result.err
+    assert result.status == 2 and "another process" in result.err
 
 
 @pytest.fixture

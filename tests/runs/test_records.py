@@ -117,7 +117,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path, name):
     (folder / name).write_text("{}")
     for attempt in finish, lambda out: pack(run, out):
         for out in folder, folder / name:
-            with pytest.raises(InputError, match="not a"):
+            with pytest.raises(InputError, match="not a|new or empty"):
                 attempt(out)
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [(name, "{}")]
 
@@ -138,7 +138,7 @@ def test_a_newer_format_is_refused(tmp_path):
     finish(tmp_path)
     path = tmp_path / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match="version 2 is newer"):
+    with pytest.raises(InputError, match="version 2 needs a newer"):
         Run.load(tmp_path)
 
 

@@ -222,7 +222,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tokenizer, tmp_path, caplog, lora
     assert len(whole[2]) == 1
     with pytest.raises(KeyboardInterrupt):
         train("broken", [0, 1])
-    with pytest.raises(InputError, match="holds a run whose"):
+    with pytest.raises(InputError, match="another configuration"):
         train("broken", [], PAIRS[:3])
     assert train("broken", [2, 3]) == whole
     assert train("broken", [])[:2] == whole[:2]

@@ -268,7 +268,7 @@ def test_an_outage_costs_one_part_and_finished_pairs_are_reused(tmp_path, monkey
         report = build("resumed")
         assert set(map(whose, server.requests)) == {corpus[4].id, corpus[5].id}
         assert (build("resumed"), server.requests) == (report, [])
-        with pytest.raises(InputError, match="differ in seed"):
+        with pytest.raises(InputError, match=r"seed \(0 against"):
             build("resumed", seed=1)
     assert report["pairs"] >= 6
     assert read_pairs(tmp_path / "resumed") == read_pairs(tmp_path / "whole")

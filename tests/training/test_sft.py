@@ -116,7 +116,7 @@ def test_a_folder_is_never_taken_over(tmp_path):
     trained(tmp_path / "run", steps=1)
     before = (tmp_path / "run" / "model.safetensors").read_bytes()
     for model, dialogs, settings, cause in [
-        (toy_model(TOKENIZER), DIALOGS, {"learning_rate": 1.0}, "learning_rate is 0.003, not 1.0"),
+        (toy_model(TOKENIZER), DIALOGS, {"learning_rate": 1.0}, r"learning_rate \(0.003 against"),
         (toy_model(TOKENIZER, seed=1), DIALOGS, {}, "starting_weights"),
         (toy_model(TOKENIZER), [DIALOG] * 3, {}, "data"),
     ]:

@@ -23,6 +23,7 @@ from tqdm import tqdm
 from ...chat.messages import Message, to_json
 from ...chat.model import Model, derive_seed, run_sync
 from ...corpus.conduct.conversations import Conversation
+from ...files.folders import is_started, require_same
 from ...files.inputs import InputError, read_json, write_atomically
 from .chosen import Source, similarity
 from .divergence import TAGS, Divergence, replay
@@ -152,17 +153,12 @@ def _without_addresses(value: Any) -> Any:
 
 
 def _claim(folder: Path, identity: Mapping[str, Any]) -> bool:
-    if not (folder / REPORT).exists():
-        if folder.is_file() or any(folder.glob("[!.]*")):
-            raise InputError(f"{folder}: holds other files; choose an empty folder for the pairs")
+    if not is_started(folder, REPORT):
         write_report(folder, {**identity, "finished": False})
-    stored = read_report(folder)
-    for key, value in orjson.loads(to_json(identity)).items():
-        if stored.get(key) != value:
-            raise InputError(
-                f"{folder}: holds pairs that differ in {key}; choose another folder or delete it"
-            )
-    return bool(stored.get("finished"))
+    stored, wanted = read_report(folder), orjson.loads(to_json(identity))
+    finished = bool(stored.get("finished"))
+    require_same(folder, {key: stored.get(key) for key in wanted}, wanted, finished=finished)
+    return finished
 
 
 def build_pairs(
