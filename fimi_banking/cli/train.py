@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     parser.epilog = "example: fimi train sft --profile smollm2 --set sft.lora_rank=8"
     add = parser.add_argument
-    add("stage", type=str.lower, choices=["sft", "dpo", "grpo"])
+    add("stage", type=str.lower, choices=["sft", "rft", "dpo", "grpo"])
     add_profile_options(parser)
     start = parser.add_mutually_exclusive_group().add_argument
     summary = (

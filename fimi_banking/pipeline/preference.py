@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['preference_conversations', 'preference_dialogs', 'Attempt', 'attempts', 'conduct_measures', 'conduct_validator',
-           'chosen_source', 'pairs_folder', 'train_preferences']
+           'chosen_source', 'train_preferences']
 
 # %% ../../nbs/lib/pipeline/preference.ipynb #67bf637e
 import logging
@@ -25,7 +25,7 @@ from ..corpus.conduct.scenarios import SUITE_SIZES, draw_scenarios
 from ..corpus.conduct.scene import UNSEEN_TOOLS, is_refusal_axis
 from ..files.inputs import InputError
 from . import roles
-from .stages import Dialogs, load_student
+from .stages import Dialogs, beside, load_student
 from ..settings.profiles import Profile
 
 if TYPE_CHECKING:
@@ -135,13 +135,7 @@ def chosen_source(profile: Profile, student: Model, judge: Model | None = None) 
         )
     return Teacher(local, recipe.candidates, judge, departure)
 
-# %% ../../nbs/lib/pipeline/preference.ipynb #cd15c27f
-def pairs_folder(out: str | Path) -> Path:
-    """Return where the pairs of the stage in `out` are kept."""
-    folder = Path(out).absolute()
-    return folder.with_name(f"{folder.name}-pairs")
-
-
+# %% ../../nbs/lib/pipeline/preference.ipynb #9ef5ca8e
 def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "Outcome":
     """Build pairs from the divergences of the checkpoint `start`, and train it on them."""
     from fimi_banking.training.dpo import dpo_config, train_dpo
@@ -150,7 +144,7 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     from fimi_banking.training.pairs import read_pairs
     from fimi_banking.training.processes import is_main_process
 
-    recipe, folder = profile.dpo, pairs_folder(out)
+    recipe, folder = profile.dpo, beside(out, "pairs")
     model, tokenizer = load_student(profile, start)
     device = dpo_config(recipe, out).device  # Also refuses a bad recipe before any replay.
     student = LocalModel(model.to(device), tokenizer, _sampling(profile), name="student")

@@ -28,8 +28,8 @@ from .workspace import Workspace
 from ..settings.profiles import Profile, ServedRole
 from ..settings.recipes import Recipe
 
-# %% ../../nbs/lib/pipeline/readiness.ipynb #a6bea89a
-Method = Literal["sft", "dpo", "grpo"]
+# %% ../../nbs/lib/pipeline/readiness.ipynb #dc4d8434
+Method = Literal["sft", "rft", "dpo", "grpo"]
 
 
 class Finding(NamedTuple):
@@ -176,6 +176,7 @@ def _findings(
         yield _finding("DeepSpeed", _packages, "gpu", "deepspeed")
     recipes = {
         "sft": (profile.sft, profile.sft.batch_size),
+        "rft": (profile.rft, profile.rft.batch_size),
         "dpo": (profile.dpo, profile.dpo.batch_size),
         "grpo": (grpo, grpo.episodes_per_step, not vllm),
     }
@@ -193,7 +194,7 @@ def _findings(
     ):
         yield Finding("teacher", False, "set teacher.model or dpo.teacher_checkpoint")
     roles = {
-        "customer": "grpo" in stages,
+        "customer": "grpo" in stages or "rft" in stages,
         "judge": stages != ("sft",),
         "teacher": "dpo" in stages and (by_teacher or profile.study.comparisons),
     }

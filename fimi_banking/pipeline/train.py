@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from ..files.inputs import InputError
-from .control import train_control
+from .control import train_control, train_on_samples
 from .preference import train_preferences
 from .readiness import Finding, Method, stage_findings
 from .stages import train_reinforced, train_supervised
@@ -36,7 +36,7 @@ class TrainingJob:
     def alone(
         cls, stage: Method, profile: Profile, start: str | None = None, out: Path | None = None
     ) -> Self:
-        """Plan a stage. By default DPO and GRPO continue from the profile's supervised stage."""
+        """Plan a stage. By default the others continue from the profile's supervised stage."""
         folder = Path("out", "models", profile.name)
         if start is None and stage != "sft" and profile.study.supervised_start:
             start = str(folder / "sft")
@@ -75,11 +75,13 @@ class TrainingJob:
         if workspace := self.workspace:
             Workspace.create(workspace.folder, workspace.profile)
             name = self.out.name
-            if workspace.arm(name)[0].method == "control":
+            if workspace.arm(name)[0].matches:
                 return train_control(workspace, name)
             watched = self.profile.study.watched_heldout if name == "grpo" else 0
         if self.stage == "sft":
             return train_supervised(self.profile, self.out, self.start)
+        if self.stage == "rft":
+            return train_on_samples(self.profile, self.out, self.start)
         if self.stage == "dpo":
             return train_preferences(self.profile, self.out, self.start)
         return train_reinforced(self.profile, self.out, self.start, watched)

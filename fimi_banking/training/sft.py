@@ -90,8 +90,12 @@ def train_sft(
     *,
     tools: Tools = (),
     validate: Validator | None = None,
+    last_turn_only: bool = False,
 ) -> Outcome:
-    """Train on the assistant's turns of `dialogs`, which were all offered `tools`."""
+    """Train on the assistant's turns of `dialogs`, which were all offered `tools`.
+
+    With `last_turn_only` the earlier turns are context, as in the prompt of a preference pair.
+    """
     if not dialogs:
         raise InputError("there are no dialogs to train on")
     template, config = chat_format(model, tokenizer), sft_config(recipe, out)
@@ -109,7 +113,10 @@ def train_sft(
             raise InputError(f"dialog {index + 1} has no assistant message")
         if len(ids) > limit:
             raise InputError(f"dialog {index + 1} has {len(ids):,} tokens; the limit is {limit:,}")
-        return torch.from_numpy(np.array([ids, np.where(mask, ids, -100)], np.int32).T)
+        labels = np.where(mask, ids, -100)
+        if last_turn_only:
+            labels[: np.flatnonzero(np.diff(mask) == 1)[-1] + 1] = -100
+        return torch.from_numpy(np.array([ids, labels], np.int32).T)
 
     def collate(rows: list[dict[str, int]]) -> dict[str, Any]:
         examples = [example(row["dialog"]) for row in rows]
