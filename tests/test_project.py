@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import nbformat
@@ -41,7 +42,10 @@ PAPERMILL = sorted(
 
 
 def modules(package):
-    return sorted(p.relative_to(package) for p in package.rglob("*.py") if p.name != "__init__.py")
+    written = (
+        p for p in package.rglob("*.py") if p.stat().st_size and p != package / "__init__.py"
+    )
+    return sorted(path.relative_to(package) for path in written)
 
 
 def import_problems(module, source):
@@ -84,6 +88,32 @@ def test_each_layer_imports_only_earlier_ones():
 )
 def test_a_broken_import_order_is_noticed(module, source):
     assert len(list(import_problems(Path(module), source))) == 1
+
+
+def test_no_class_name_is_defined_twice():
+    sources = [(PACKAGE / module).read_text() for module in modules(PACKAGE)]
+    names = Counter(name for source in sources for name in re.findall(r"(?m)^class (\w+)", source))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
+
+
+def test_no_folder_holds_more_than_twenty_modules():
+    sizes = Counter(module.parent.as_posix() for module in modules(PACKAGE))
+    assert {folder for folder, size in sizes.items() if size > 20} <= {"tasks/families"}
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    for page in [
+        *ROOT.glob("*.md"),
+        *ROOT.glob("docs/**/*.md"),
+        *ROOT.glob("paper_figures/models/*.md"),
+    ]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor and target.suffix == ".md":
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"
 
 
 def test_no_command_imports_torch_before_it_needs_a_local_model():
