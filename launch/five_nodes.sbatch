@@ -19,6 +19,10 @@ nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))  # This script runs on 
 VLLM_API_KEY=$(python -c 'import secrets; print(secrets.token_hex(16))')
 export VLLM_API_KEY
 
+# Each server reads about 220 GB, so fetch it once and give them longer than vLLM's ten minutes.
+[[ -d $MODEL ]] || hf download --quiet "$MODEL"
+export VLLM_ENGINE_READY_TIMEOUT_S=${VLLM_ENGINE_READY_TIMEOUT_S:-7200}
+
 servers=()
 trap 'kill "${servers[@]}" 2>/dev/null || true' EXIT
 

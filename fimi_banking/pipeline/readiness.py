@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener, getproxies, proxy_bypass
 
 import orjson
 
@@ -141,7 +142,10 @@ def _role(endpoint: ServedRole, tools: bool) -> str:
 
 def _rollout_server(url: str) -> str:
     address = Endpoint(url.rstrip("/").removesuffix("/v1"))
-    opener = build_opener(ProxyHandler(None if address.proxy else {}))
+    host = urlsplit(url).hostname or ""
+    if urlsplit(url).scheme in getproxies() and not proxy_bypass(host):
+        raise InputError(f"TRL would reach {address} through your proxy; add {host} to no_proxy")
+    opener = build_opener(ProxyHandler({}))
     try:
         with opener.open(address.url("server_info") + "?config_format=json", timeout=30) as reply:
             config = orjson.loads(reply.read(1 << 24))["vllm_config"]

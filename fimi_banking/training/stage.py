@@ -30,7 +30,7 @@ from transformers import (
     TrainerCallback,
 )
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 from trl.models.utils import unwrap_model_for_generation
 
 from ..chat.messages import to_json
@@ -85,7 +85,7 @@ def trainer_settings(
         "report_to": "none",
     }
 
-
+# %% ../../nbs/lib/training/stage.ipynb #fefbdba8
 def fingerprint(parts: Iterable[Any]) -> str:
     """Return a short hash of data that can be written as JSON."""
     digest = hashlib.sha256()
@@ -222,6 +222,7 @@ def run_stage(
     if model.config.get_text_config() is not model.config:  # Image and audio towers stay unused.
         config.ddp_find_unused_parameters = True
     logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It keeps a graph for every shape of batch.
     model.generation_config.eos_token_id = sorted(chat_format(model, tokenizer).stop_ids)
     if not model.generation_config.do_sample:  # Or `transformers serve` ignores the temperature.
         model.generation_config.update(do_sample=True, top_k=0)
@@ -275,14 +276,14 @@ def _validate(
     with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator):
         return validate(model)
 
-
+# %% ../../nbs/lib/training/stage.ipynb #32c94c66
 def is_sharded(config: Any) -> bool:
     """Say whether each process will hold only a part of the weights."""
     plugin = config.deepspeed_plugin
     uses_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return uses_fsdp or (plugin is not None and plugin.zero_stage == 3)
 
-
+# %% ../../nbs/lib/training/stage.ipynb #d2f504e0
 @contextmanager
 def _as_trainable(model: PreTrainedModel, recipe: Recipe) -> Iterator[Any]:
     """Add the recipe's adapter, and afterwards undo what PEFT and TRL did to the model object."""
@@ -314,11 +315,28 @@ def _as_trainable(model: PreTrainedModel, recipe: Recipe) -> Iterator[Any]:
 def _load_weights(model: PreTrainedModel, folder: Path) -> None:
     model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
 
+# %% ../../nbs/lib/training/stage.ipynb #881cf7db
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+
 
 def _publish(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, best: Path, out: Path, merged: bool
 ) -> None:
     skipped = shutil.ignore_patterns("training_args.bin", "README.md")
     shutil.copytree(best, out / "adapter" if merged else out, ignore=skipped, dirs_exist_ok=True)
-    (model if merged else model.config).save_pretrained(out)
+    config = model.config
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = model.dtype
+    (model if merged else config).save_pretrained(out)
     tokenizer.save_pretrained(out)
+    if config.get_text_config() is not config and model.name_or_path:
+        for name in _PROCESSOR_FILES:
+            found = cached_file(
+                model.name_or_path, name, _raise_exceptions_for_missing_entries=False
+            )
+            if found:
+                shutil.copyfile(found, out / name)

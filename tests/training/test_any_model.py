@@ -1,38 +1,30 @@
 """The whole path, on tiny models of architectures other than the pocket student's."""
 
+import re
+
 import pytest
-import torch
 from support.one_dialog import DIALOG
+from support.toy_gemma import TOKENIZER, small_gemma
 from support.trained import card_tasks
-from transformers import AutoModelForCausalLM, Gemma4Config
 
 from fimi_banking.settings.recipes import GrpoRecipe, SftRecipe
 from fimi_banking.training.grpo import train_grpo
 from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
-from fimi_banking.training.models.toys import toy_model, toy_tokenizer
+from fimi_banking.training.models.toys import toy_model
 from fimi_banking.training.sft import train_sft
 
-TOKENIZER = toy_tokenizer("brief")
 
-
-def small_gemma():
-    """Like E4B: a vision tower, sliding windows, shared keys, layer embeddings, capped logits."""
-    text = toy_model(
-        TOKENIZER,
-        "gemma4_text",
-        num_hidden_layers=4,
-        layer_types=["sliding_attention", "full_attention"] * 2,
-        sliding_window=16,
-        num_kv_shared_layers=2,
-        global_head_dim=16,
-        vocab_size_per_layer_input=len(TOKENIZER),
-        hidden_size_per_layer_input=8,
-        final_logit_softcapping=30.0,
-    ).config
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"position_embedding_size": 16}
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(Gemma4Config(text_config=text, vision_config=vision))
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_trained_gemma_has_what_a_server_needs_to_build_it(lora_rank, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    small_gemma().save_pretrained(source)
+    TOKENIZER.save_pretrained(source)
+    (source / "processor_config.json").write_text('{"processor_class": "Gemma4Processor"}')
+    model, tokenizer = load_checkpoint(source)
+    recipe = SftRecipe(steps=1, batch_size=1, warmup_steps=0, lora_rank=lora_rank)
+    train_sft(model.bfloat16(), tokenizer, [DIALOG], recipe, out)  # As DeepSpeed leaves it.
+    assert "Gemma4Processor" in (out / "processor_config.json").read_text()
+    assert set(re.findall(r'"dtype": "(\w+)"', (out / "config.json").read_text())) == {"bfloat16"}
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ STAND_INS = {
     "srun": 'while [[ $1 == --* ]]; do shift; done; "$@"; exec sleep 60 >/dev/null 2>&1',
     "curl": 'until (($(grep -c \'^."vllm\' "$CALLS") == 4)); do sleep 0.05; done',
     "python": "echo key",
+    "hf": "true",
 }
 
 

@@ -165,6 +165,10 @@ def test_a_dry_run_names_each_setting_that_the_rollout_server_lacks(missing, mon
     engine = Engine("student")
     with vllm_server(engine) as url:
         assert list(at(url)) == ["devices", "vLLM"]
+        with monkeypatch.context() as proxied:  # The dry run stops before it would use the proxy.
+            proxied.setenv("http_proxy", url)
+            proxied.setenv("no_proxy", "")
+            assert "add 127.0.0.1 to no_proxy" in at(url)["rollout server"]
         engine.configuration["weight_transfer_config"] = None
         assert "--weight-transfer-config" in at(url)["rollout server"]
         engine.configuration["model_config"]["logprobs_mode"] = "raw_logprobs"
