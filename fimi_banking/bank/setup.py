@@ -31,10 +31,12 @@ from fimi_banking.bank.tools import (
     tax,
 )
 from ..files.inputs import InputError, read_text
+from ..files.versions import version_of, version_of_functions
 
 # %% ../../nbs/lib/bank/setup.ipynb #730170b8
 TODAY = date(2026, 7, 16)
 SEED = "tau2-banking"
+_PACKAGE = "fimi_banking.bank"
 
 
 class Knowledge(Searchable, Protocol):
@@ -83,7 +85,12 @@ class BankSetup:
         """Return a digest of all that the assistant can see or be told by a tool."""
         parts = [self.toolbox.schemas, self.actions.schemas, self.knowledge.fingerprint()]
         parts += [self.rates.model_dump_json(), self.policy, str(self.seed), str(self.today)]
-        return hashlib.sha256(rupee_json(parts).encode()).hexdigest()[:16]
+        content = hashlib.sha256(rupee_json(parts).encode()).hexdigest()[:16]
+        code = version_of(_PACKAGE, DATA / "rules.json")
+        functions = [tool.function for tool in (*self.toolbox, *self.actions)]
+        if own := [each for each in functions if not each.__module__.startswith(_PACKAGE)]:
+            code += f".{version_of_functions(*own)}"
+        return f"{content}+{code}"
 
     @staticmethod
     def from_folder(folder: str | Path) -> "BankSetup":

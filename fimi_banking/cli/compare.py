@@ -17,8 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("first", metavar="A", help="a run, an IndicBankBench folder or a τ² results file")
     add("others", metavar="B", nargs="+", help="later runs; a difference is later minus earlier")
-    rewards = ["paper", "strict", "guarded", "action_db"]
-    add("--reward", type=str.lower, choices=rewards, default="paper", help="default: paper")
+    rewards = ["guarded", "paper", "strict", "released", "action_db"]
+    summary = "default: guarded for bank runs, and else the benchmark's own"
+    add("--reward", type=str.lower, choices=rewards, help=summary)
     add("--allow-incomplete", action="store_true", help="count incomplete trials as not passed")
     summary = "compare runs whose simulated customers differ, with a note"
     add("--allow-other-customer", action="store_true", help=summary)
@@ -28,15 +29,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the paired differences."""
+    from fimi_banking.benchmarks.opening import open_results
     from fimi_banking.runs.compare import compare
 
     setup = options.open_bank(arguments)
-    runs = [
-        options.open_results(path, setup).scored_by(arguments.reward)
-        for path in (arguments.first, *arguments.others)
-    ]
+    runs = [open_results(path, setup) for path in (arguments.first, *arguments.others)]
+    if arguments.reward:
+        runs = [results.scored_by(arguments.reward) for results in runs]
     if arguments.allow_other_customer:
         runs = [results.allowing(["customer"]) for results in runs]
     comparison = compare(runs, allow_incomplete=arguments.allow_incomplete)
-    options.show(comparison, arguments, reward=arguments.reward)
+    options.show(comparison, arguments)
     return 0

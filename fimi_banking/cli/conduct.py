@@ -49,8 +49,9 @@ def _eval(arguments: argparse.Namespace) -> int:
 
 def _headline(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.conduct_measures import headline
+    from fimi_banking.benchmarks.opening import open_results
 
-    options.show(headline(options.open_results(arguments.run)), arguments)
+    options.show(headline(open_results(arguments.run)), arguments)
     return 0
 
 

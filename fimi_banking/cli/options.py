@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['number', 'add_model_options', 'open_model', 'add_role_options', 'open_checked', 'wants_llm', 'open_customer',
            'open_judge', 'add_request_options', 'add_json_option', 'add_run_options', 'run_folder', 'add_bank_options',
-           'open_bank', 'open_results', 'show', 'finish']
+           'open_bank', 'show', 'finish']
 
 # %% ../../nbs/lib/cli/options.ipynb #a7d400b5
 import argparse
@@ -228,26 +228,6 @@ def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
     return BankSetup.from_folder(arguments.bank) if arguments.bank else None
 
 
-def open_results(path: str | Path, setup: "BankSetup | None" = None) -> "Results":
-    """Score a run of bank tasks, an IndicBankBench folder or a τ² results file."""
-    from fimi_banking.benchmarks.indic import results as indic
-    from fimi_banking.benchmarks.tau2 import results as tau2
-    from fimi_banking.benchmarks.tau_indian.scoring import run_results
-    from fimi_banking.runs.manifest import MANIFEST
-    from fimi_banking.runs.records import Run
-
-    path = Path(path)
-    if not path.exists():
-        raise InputError(f"{path}: no such run or file")
-    path = path.parent if path.name == MANIFEST else path
-    # An IndicBankBench run is known by a file's name, which a τ² file may have too.
-    if indic.is_indic(path) and not (path.is_file() and tau2.is_tau2(path)):
-        return indic.load_results(path)
-    if not (path / MANIFEST).is_file() and (path.is_file() or tau2.is_tau2(path)):
-        return tau2.load_results(path)
-    return run_results(Run.load(path), setup)
-
-
 def show(report: Any, arguments: argparse.Namespace, **extra: Any) -> None:
     """Print a summary or a comparison, as text or, with `extra` keys, as JSON."""
     if arguments.json:  # orjson turns NaN into null; json escapes what a terminal may not encode.
@@ -270,9 +250,11 @@ def finish(results: "Results", arguments: argparse.Namespace, folder: Path | Non
         print(f"The run is in {folder}", file=sys.stderr)
         return 0
     causes = [cause for cause in summary.to_dict().get("outages", {}) if cause != "not played"]
+    unscored = causes and causes[0].startswith("unscored")
+    advice = "" if unscored else "; repeat the command that made it to resume"
     print(
         f"fimi: {results.incomplete:,} of {results.planned:,} trials in {folder} are incomplete"
-        f" ({causes[0] if causes else 'not played'}); repeat the command that made it to resume",
+        f" ({causes[0] if causes else 'not played'}){advice}",
         file=sys.stderr,
     )
     return 1

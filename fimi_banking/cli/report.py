@@ -30,12 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print a run's summary, and write its viewer or its packed copy if asked."""
+    from fimi_banking.benchmarks.opening import open_results
     from fimi_banking.runs.summary import summarise
 
     page = arguments.html
     if page and page.exists() and (page.is_dir() or page.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{page}: exists and is not an HTML file; choose another name")
-    results = options.open_results(arguments.run, options.open_bank(arguments))
+    results = open_results(arguments.run, options.open_bank(arguments))
     summary = summarise(results, arguments.by.split(",") if arguments.by else None)
     if page:
         from fimi_banking.exhibits.viewer import Viewer

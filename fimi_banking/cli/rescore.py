@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Score a run again; return 1 if the result is incomplete."""
-    from fimi_banking.benchmarks.tau_indian.scoring import run_results
+    from fimi_banking.benchmarks.tau_indian.scoring import played_bank, run_results
     from fimi_banking.runs.evaluate import rescore
     from fimi_banking.runs.records import Run
 
@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
             stored,
             options.run_folder(arguments, name, arguments.judge_model or "rules"),
             options.open_judge(arguments) if judged else None,
+            setup=played_bank(stored, setup),
             concurrency=arguments.concurrency,
             label=arguments.label,
         )

@@ -20,8 +20,9 @@ import jinja2
 import orjson
 
 from ..files.inputs import InputError, write_atomically
+from ..runs.manifest import described
 from ..runs.results import Results
-from ..runs.summary import counted, summarise
+from ..runs.summary import Summary, counted, summarise
 from ..runs.views import EpisodeView
 
 # %% ../../nbs/lib/exhibits/viewer.ipynb #60be95c0
@@ -42,19 +43,27 @@ def _sample(results: Results, limit: int) -> Iterator[EpisodeView]:
             yield replace(view, differences=differences)
 
 
-def _tiles(data: dict[str, Any]) -> list[tuple[str, str, str]]:
+def _tiles(summary: Summary) -> list[tuple[str, str, str]]:
     def tile(
         label: str, value: float, ends: list[float] | None, style: str
     ) -> tuple[str, str, str]:
         spread = f"95%: {ends[0]:{style}} to {ends[1]:{style}}" if ends else ""
         return label, f"{value:{style}}", spread
 
-    tiles = [
-        tile("Pass rate", data["pass_rate"], data["pass_rate_ci"], ".1%"),
-        tile("Mean reward", data["mean_reward"], data["mean_reward_ci"], ".3f"),
-    ]
+    data, lead = summary.to_dict(), summary.lead
+    which = "guarded " if data["lead"] == "guarded" else ""
+    tiles = [tile(f"{which}pass rate".capitalize(), lead["pass_rate"], lead["pass_rate_ci"], ".1%")]
+    if data["unjudged"]:
+        low, high = data["open_range"]
+        tiles.append(("Unjudged", f"{data['unjudged']:,}", f"leave {low:.1%} to {high:.1%} open"))
+    if which:
+        paper = data["scoring"]["paper"]
+        tiles.append(tile("The paper's", paper["pass_rate"], paper["pass_rate_ci"], ".1%"))
+    label = f"{which}mean reward".capitalize()
+    tiles.append(tile(label, lead["mean_reward"], lead["mean_reward_ci"], ".3f"))
     if (k := str(data["trials"])) != "1":
-        tiles.append(tile(f"pass^{k}", data["pass_hat"][k], data["pass_hat_ci"][k], ".1%"))
+        label = f"{which.capitalize()}pass^{k}"
+        tiles.append(tile(label, lead["pass_hat"][k], lead["pass_hat_ci"][k], ".1%"))
     size = f"{counted(data['tasks'], 'task')}, {data['incomplete']:,} incomplete"
     return [*tiles, ("Planned trials", f"{data['planned']:,}", size)]
 
@@ -77,6 +86,9 @@ class Viewer:
         summary = summarise(self.results)
         data = summary.to_dict()
         notes = list(data["notes"])
+        if failed := ", ".join(f"{g} {count:,}" for g, count in data["failed_guards"].items()):
+            notes.insert(0, f"Guards that failed, in trials: {failed}.")
+        scorer = {"scorer": described(data["scorer"])} if data["scorer"] else {}
         if self.limit < data["planned"]:
             notes.append(
                 f"The figures cover all {data['planned']:,} trials. The list holds"
@@ -86,8 +98,8 @@ class Viewer:
         return templates.from_string(page).render(
             title=data["name"],
             benchmark=data["benchmark"],
-            about=data["about"],
-            tiles=_tiles(data),
+            about=data["about"] | scorer,
+            tiles=_tiles(summary),
             notes=notes,
             sections=summary.sections(),
             style=style,

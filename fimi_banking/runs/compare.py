@@ -31,6 +31,8 @@ def _cautions(first: Results, second: Results) -> Iterator[str]:
         yield f"Only one of {names} records {', '.join(unchecked)}, so that went unchecked."
     if differing := _on_shared_keys(first.cautions, second.cautions):
         yield f"{names} differ in {'; '.join(differing)}."
+    if first.scorer and second.scorer and (other := differences(first.scorer, second.scorer)):
+        yield f"{names} were scored by other scorers: {'; '.join(other)}."
 
 
 def require_comparable(first: Results, second: Results, allow_incomplete: bool = False) -> None:
@@ -104,6 +106,21 @@ def _pair(
         },
     }
 
+
+def _beside(before: Results, after: Results) -> dict[str, Any]:
+    """Return what explains a change: unjudged trials, the paper's measure and the guards."""
+    both = before, after
+    data: dict[str, Any] = {"unjudged": [int(run.unjudged.sum()) for run in both]}
+    if before.lead != "paper":
+        old, new = (_measures(run.scored_by("paper")) for run in both)
+        data["paper_pass_rate"] = _change(old, new, "pass_rate", before.cluster)
+    old, new = (run.guard_failures().groupby(run.frame["task_id"]).mean() for run in both)
+    failing = [guard for guard in old if guard in new and (old[guard] + new[guard]).any()]
+    data["guards"] = {guard: _change(old, new, str(guard)) for guard in failing}
+    for change in data["guards"].values():  # Fewer failures are better.
+        change["better"], change["worse"] = change["worse"], change["better"]
+    return data
+
 # %% ../../nbs/lib/runs/compare.ipynb #48d79656
 def _row(label: str, change: dict[str, Any], points: bool = True) -> list[str]:
     level, scale, style = (".1%", 100, "+.1f") if points else (".3f", 1, "+.3f")
@@ -132,11 +149,13 @@ class Comparison:
     trials: int
     cluster: str | None
     notes: list[str]
+    reward: str = "paper"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the comparison as JSON data. Rates are fractions."""
         return {
             "measure": f"pass^{self.trials}",
+            "reward": self.reward,
             "sign": "later minus earlier",
             "cluster": self.cluster,
             "pairs": self.pairs,
@@ -145,17 +164,21 @@ class Comparison:
 
     def frame(self) -> pd.DataFrame:
         """Return one row a pair, on the main measure."""
-        return pd.DataFrame(self.pairs).drop(columns=["pass_rate", "mean_reward", "by"])
+        nested = ["pass_rate", "mean_reward", "by", "paper_pass_rate", "guards"]
+        return pd.DataFrame(self.pairs).drop(columns=nested, errors="ignore")
 
     def __repr__(self) -> str:
         main = "pass rate" if self.trials == 1 else f"pass^{self.trials}"
+        which = "" if self.reward == "paper" else f"{self.reward} "
         header = ["", "tasks", "earlier", "later", "change", "95% over tasks"]
         header += [f"95% by {self.cluster}", "better/worse", "p"]
         sections: dict[str, Table] = {}
         for pair in self.pairs:
-            rows = [header, _row(main, pair)]
-            rows += [_row("pass rate", pair["pass_rate"])] if self.trials > 1 else []
-            rows.append(_row("mean reward", pair["mean_reward"], points=False))
+            rows = [header, _row(which + main, pair)]
+            rows += [_row(f"{which}pass rate", pair["pass_rate"])] if self.trials > 1 else []
+            rows.append(_row(f"{which}mean reward", pair["mean_reward"], points=False))
+            rows += [_row("the paper's pass rate", pair["paper_pass_rate"])] if which else []
+            rows += [_row(f"fails guard: {g}", change) for g, change in pair["guards"].items()]
             for group, by_value in pair["by"].items():
                 rows += [_row(f"{group}: {value}", change) for value, change in by_value.items()]
             tests = f"McNemar p = {pair['mcnemar_p']:.2g}, after Holm {pair['holm_p']:.2g}"
@@ -163,7 +186,7 @@ class Comparison:
             sections[f"{pair['earlier']} → {pair['later']} ({tests})"] = table
         head = [
             "Changes are later minus earlier, paired by task; rates change in points.",
-            f"Rows by group show {main}; their p-values are not corrected.",
+            f"Rows by group show {which}{main}; their p-values are not corrected.",
         ]
         return as_text(head + [f"Note: {note}" for note in self.notes], sections)
 
@@ -174,6 +197,9 @@ def compare(runs: Sequence[Results], *, allow_incomplete: bool = False) -> Compa
         raise InputError("a comparison needs at least two runs")
     for first, second in combinations(runs, 2):
         require_comparable(first, second, allow_incomplete)
+    shared = "guarded" if all("guarded_reward" in run.frame for run in runs) else "paper"
+    reward = next((run.chosen for run in runs if run.chosen), shared)
+    runs = [run.scored_by(run.chosen or reward) for run in runs]
     names = [run.name for run in runs]
     names = [f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names, start=1)]
     tables = [_measures(run) for run in runs]
@@ -183,6 +209,7 @@ def compare(runs: Sequence[Results], *, allow_incomplete: bool = False) -> Compa
             "later": names[j],
             "incomplete": [runs[i].incomplete, runs[j].incomplete],
             **_pair(tables[i], tables[j], runs[0].cluster, runs[0].groups),
+            **_beside(runs[i], runs[j]),
         }
         for i, j in combinations(range(len(runs)), 2)
     ]
@@ -193,5 +220,21 @@ def compare(runs: Sequence[Results], *, allow_incomplete: bool = False) -> Compa
         for name, run in zip(names, runs, strict=True)
         if run.incomplete
     ]
+    for pair in pairs:
+        change, (before, after) = pair["pass_rate"], pair["unjudged"]
+        low, high = (change["difference"] + n / runs[0].planned for n in (-before, after))
+        change["open_range"] = [low, high]
+        if before or after:
+            notes.append(
+                f"Unjudged trials ({before:,} in {pair['earlier']}, {after:,} in {pair['later']})"
+                " are not passes, and leave the change in pass rate open from"
+                f" {low * 100:+.1f} to {high * 100:+.1f} points."
+            )
     notes += [note for pair in combinations(runs, 2) for note in _cautions(*pair)]
-    return Comparison(pairs, int(tables[0]["trials"].min()), runs[0].cluster, notes)
+    notes += [
+        f"{name}: {note}"
+        for name, run in zip(names, runs, strict=True)
+        if run.scorer
+        for note in run.notes
+    ]
+    return Comparison(pairs, int(tables[0]["trials"].min()), runs[0].cluster, notes, reward)

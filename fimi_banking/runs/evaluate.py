@@ -19,10 +19,17 @@ from ..env.episode import TURN_BUDGET, Simulator
 from ..env.scripted import ScriptedSimulator
 from ..files.inputs import InputError
 from ..reward.judge import Judge, RuleBasedJudge
-from .manifest import Manifest, portable
+from .manifest import FIGURES, Manifest, portable
+from .provenance import figures_of, store_figures
 from .records import Run, RunWriter
 from .schedule import run_trials
-from .scoring import BENCHMARK, describe_bank, require_bank_run, task_of
+from fimi_banking.runs.scoring import (
+    BENCHMARK,
+    describe_bank,
+    require_bank_run,
+    results_of,
+    task_of,
+)
 from ..tasks.task import Task
 
 # %% ../../nbs/lib/runs/evaluate.ipynb #f795a9a4
@@ -51,6 +58,12 @@ def _run_pending(
             await run_trials(writer, play_one, verdicts if judge else None, concurrency=concurrency)
 
     run_sync(work())
+
+
+def _keep_figures(run: Run, setup: BankSetup | None) -> None:
+    """Store the figures of a run that is finished, the first time that it is."""
+    if not (run.folder / FIGURES).exists() and not run.incomplete():
+        store_figures(run.folder, figures_of(results_of(run.name, run.manifest, run.trials, setup)))
 
 
 def evaluate(
@@ -103,6 +116,8 @@ def evaluate(
 
     with RunWriter(out, manifest, tasks) as writer:
         _run_pending(writer, by_id, play_one, judge, (model, simulator), concurrency)
+        if writer.run.manifest.config == manifest.config:  # Or other code finished it, long ago.
+            _keep_figures(writer.run, setup)
     return writer.run
 
 # %% ../../nbs/lib/runs/evaluate.ipynb #92ffaa7d
@@ -111,10 +126,14 @@ def rescore(
     out: str | Path,
     judge: Judge | None = None,
     *,
+    setup: BankSetup | None = None,
     concurrency: int = 64,
     label: str = "",
 ) -> Run:
-    """Copy a run's trajectories to `out` and have `judge` judge them; None keeps the verdicts."""
+    """Copy a run's trajectories to `out` and have `judge` judge them; None keeps the verdicts.
+
+    The copy of a run in a bank of your own stores its figures only if `setup` is that bank.
+    """
     require_bank_run(run.name, run.manifest)
     if Path(out).resolve() == run.folder.resolve():
         raise InputError(f"{out}: stored verdicts are never replaced; choose another folder")
@@ -139,4 +158,6 @@ def rescore(
                 writer.add_verdicts(*key, trial.verdicts)
         if _stored_judge(judge):
             _run_pending(writer, tasks, None, judge, (), concurrency)
+        if setup or run.manifest.config.get("bank", {}).get("name") != "custom":
+            _keep_figures(writer.run, setup)
     return writer.run

@@ -17,7 +17,7 @@ from typing import Any
 import orjson
 
 from ..files.inputs import InputError
-from .manifest import MANIFEST, Manifest
+from .manifest import FIGURES, MANIFEST, Manifest
 from .records import Run
 
 # %% ../../nbs/lib/runs/packing.ipynb #57ccd371
@@ -64,6 +64,8 @@ def pack(run: Run, out: str | Path, *, share_tasks: bool = False) -> Run:
         changes = {"checksums": checksums, "shared_tasks": share_tasks}
         packed = Run(target, run.manifest.model_copy(update=changes))
         (staged / MANIFEST).write_text(packed.manifest.to_json(), "utf-8", newline="\n")
+        if (run.folder / FIGURES).exists():
+            shutil.copyfile(run.folder / FIGURES, staged / FIGURES)
         if not share_tasks or not packed.path("tasks").exists():
             _compress(run.tasks(), staged / "tasks.jsonl.xz")
             if share_tasks:
@@ -80,5 +82,5 @@ def _replaceable(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir()}
     if MANIFEST not in names:
         return not names
-    only_ours = all(name.endswith(".jsonl.xz") for name in names - {MANIFEST})
+    only_ours = all(name.endswith(".jsonl.xz") for name in names - {MANIFEST, FIGURES})
     return only_ours and Manifest.read(folder).checksums is not None

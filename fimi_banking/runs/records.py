@@ -163,9 +163,11 @@ class Run:
 
     def results(self, setup: "BankSetup | None" = None) -> "Results":
         """Score a run of bank tasks. Pass `setup` if it was played in a bank of your own."""
-        from fimi_banking.runs.scoring import results_of  # Other benchmarks need no bank.
+        from fimi_banking.runs.provenance import beside_stored  # Other benchmarks need no bank.
+        from fimi_banking.runs.scoring import results_of
 
-        return results_of(self.name, self.manifest, self.trials, setup)
+        today = results_of(self.name, self.manifest, self.trials, setup, released=True)
+        return beside_stored(today, self.folder)
 
 
 def _checked(trajectory: Trajectory) -> Trajectory:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import pandas as pd
 
+from ..files.folders import versions_in, without_versions
 from ..files.inputs import InputError, suggestion
 from .views import EpisodeView
 
@@ -27,7 +28,10 @@ class Results:
     benchmark: str
     frame: pd.DataFrame
     identity: Mapping[str, Any] = field(default_factory=dict)
-    """What another run must share to be comparable: tasks, customer, judge; not the model."""
+    """What another run must share to be comparable: tasks, customer, judge; not the model.
+
+    The versions of their code move to `cautions`, under `version`.
+    """
     cautions: Mapping[str, Any] = field(default_factory=dict)
     """What another run should share; a difference earns a note in a comparison."""
     about: Mapping[str, str] = field(default_factory=dict)
@@ -44,6 +48,12 @@ class Results:
     """What a reader of the figures should be warned of."""
     views: Callable[[], Iterable[EpisodeView]] | None = None
     """Produces the transcripts, only if the viewer asks for them."""
+    scorer: Mapping[str, str] = field(default_factory=dict)
+    """The version of each part of the scorer."""
+    stored: Mapping[str, Any] | None = None
+    """The figures that the run had when it finished, and their scorer."""
+    chosen: str | None = None
+    """The scoring that `scored_by` has put in `passed` and `reward`."""
 
     def __post_init__(self) -> None:
         if self.frame.empty:
@@ -60,7 +70,12 @@ class Results:
                 frame[column] = frame[column].eq(True) & frame["complete"]
             elif column == "reward" or column.endswith("_reward"):
                 frame[column] = frame[column].astype(float).where(frame["complete"], 0.0)
+        if "unjudged" in frame:
+            frame["unjudged"] = frame["unjudged"].eq(True) & frame["complete"]
         object.__setattr__(self, "frame", frame)
+        if versions := versions_in(self.identity):
+            object.__setattr__(self, "cautions", {"version": versions, **self.cautions})
+            object.__setattr__(self, "identity", without_versions(self.identity))
 
     @classmethod
     def from_rows(
@@ -81,6 +96,27 @@ class Results:
         """How many of them have no score."""
         return int((~self.frame["complete"]).sum())
 
+    @property
+    def lead(self) -> str:
+        """The scoring that reports and comparisons lead with: the guarded one, if there is one."""
+        return self.chosen or ("guarded" if "guarded_reward" in self.frame else "paper")
+
+    @property
+    def unjudged(self) -> "pd.Series[bool]":
+        """Which trials are not passes only for want of a verdict, under the leading scoring."""
+        known = self.lead == "guarded" or "guarded_reward" not in self.frame
+        if known and "unjudged" in self.frame:
+            return self.frame["unjudged"]
+        return pd.Series(False, self.frame.index)
+
+    def guard_failures(self) -> pd.DataFrame:
+        """Return, for each trial and guard, whether it failed. An unjudged trial fails none."""
+        values = self.frame.filter(regex="^guard_").astype(float)
+        judged = ~self.frame.get("unjudged", pd.Series(False, self.frame.index))
+        return (
+            values.lt(1).where(judged, False, axis=0).rename(columns=lambda c: c[len("guard_") :])
+        )
+
     def columns(self, names: Iterable[str]) -> list[str]:
         """Return the column names that a user asked for, or say which does not exist."""
         wanted = [name.strip().casefold().replace("-", "_") for name in names]
@@ -92,16 +128,18 @@ class Results:
     def where(self, **values: Any) -> Self:
         """Return the trials with these column values, such as `kind="edge"`."""
         keep = self.frame[list(values)].eq(pd.Series(values)).all(axis=1)
-        return replace(self, frame=self.frame[keep], figures={}, tables={}, views=None)
+        whole_run: dict[str, Any] = {"figures": {}, "tables": {}, "views": None, "stored": None}
+        return replace(self, frame=self.frame[keep], **whole_run)
 
     def scored_by(self, scoring: str) -> Self:
-        """Return results with the `paper`, `strict`, `guarded` or `action_db` scores as main."""
-        if scoring == "paper":
-            return self
-        if f"{scoring}_reward" not in self.frame:
+        """Return results with another scoring, such as `guarded`, in `passed` and `reward`."""
+        frame = self.frame
+        if "paper_reward" not in frame:
+            frame = frame.assign(paper_reward=frame["reward"], paper_passed=frame["passed"])
+        if f"{scoring}_reward" not in frame:
             raise InputError(f"{self.name}: has no {scoring} scores")
-        columns = {name: self.frame[f"{scoring}_{name}"] for name in ("reward", "passed")}
-        return replace(self, frame=self.frame.assign(**columns))
+        columns = {name: frame[f"{scoring}_{name}"] for name in ("reward", "passed")}
+        return replace(self, frame=frame.assign(**columns), chosen=scoring)
 
     def allowing(self, names: Iterable[str]) -> Self:
         """Return results for which a comparison notes, not refuses, a difference in these."""

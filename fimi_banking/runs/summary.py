@@ -16,6 +16,7 @@ import orjson
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from .manifest import described
 from .results import Results
 from ..stats.intervals import Estimate, bootstrap_mean, wilson
 from ..stats.passes import pass_at, pass_hat
@@ -59,6 +60,12 @@ def _scores(frame: pd.DataFrame, prefix: str = "") -> dict[str, Any]:
     }
 
 
+def _open(frame: pd.DataFrame, unjudged: "pd.Series[bool]") -> dict[str, Any]:
+    passed = frame["passed"], frame["passed"] | unjudged
+    ends = [float(each.groupby(frame["task_id"]).mean().mean()) for each in passed]
+    return {"unjudged": int((unjudged & ~frame["passed"]).sum()), "open_range": ends}
+
+
 def _reliability(tasks: pd.DataFrame) -> dict[str, Any]:
     successes, trials = tasks["successes"].to_numpy(), tasks["trials"].to_numpy()
     data: dict[str, Any] = {"trials": int(trials.min())}
@@ -81,6 +88,15 @@ def _reliability(tasks: pd.DataFrame) -> dict[str, Any]:
             for key, value in _keyed(name, estimate(share)).items()
         }
     return data
+
+
+def _view(results: Results, groups: Sequence[str]) -> dict[str, Any]:
+    """Return all that is said about the scoring in `passed` and `reward`."""
+    by = {
+        group: {str(value): _scores(part) for value, part in results.frame.groupby(group)}
+        for group in groups
+    }
+    return {**_scores(results.frame), **_reliability(results.by_task()), "by": by}
 
 
 def _ranked(words: Iterable[str]) -> dict[str, int]:
@@ -156,12 +172,19 @@ def _figure_rows(figures: Mapping[str, Any]) -> Table:
     return rows
 
 
-def _score_table(heading: str, rows: Mapping[str, Mapping[str, Any]]) -> Table:
-    table = [[heading, "tasks", "mean reward", "pass rate", "incomplete"]]
+def _score_table(
+    heading: str, rows: Mapping[str, Any], paper: Mapping[str, Any] | None = None
+) -> Table:
+    table = [[heading, "tasks", "mean reward", "pass rate"]]
+    table[0] += ["the paper's pass rate"] if paper else []
     for name, row in rows.items():
         scores = [_shown(row, "mean_reward", ".3f"), _shown(row, "pass_rate")]
-        table.append([name, f"{row['tasks']:,}", *scores, f"{row['incomplete']:,}"])
-    return table if any(row["incomplete"] for row in rows.values()) else [r[:-1] for r in table]
+        scores += [_shown(paper[name], "pass_rate")] if paper else []
+        table.append([name, f"{row['tasks']:,}", *scores])
+    missing = ["incomplete", *(f"{row['incomplete']:,}" for row in rows.values())]
+    if any(row["incomplete"] for row in rows.values()):
+        return [[*row, count] for row, count in zip(table, missing, strict=True)]
+    return table
 
 # %% ../../nbs/lib/runs/summary.ipynb #11ec5aa1
 @dataclass(frozen=True, repr=False)
@@ -175,12 +198,30 @@ class Summary:
         """Return the figures as JSON data. Rates are fractions."""
         return self.data
 
+    @property
+    def lead(self) -> dict[str, Any]:
+        """The figures that a reader sees first: the guarded ones, unless others were chosen."""
+        figures: dict[str, Any] = self.data.get("guarded", self.data)
+        return figures
+
     def head(self) -> list[str]:
         """Return the lines that say what was measured, and any warning."""
         data = self.data
         size = f"{counted(data['tasks'], 'task')}, {counted(data['planned'], 'planned trial')}"
-        lines = [f"{data['name']} ({data['benchmark']}): {size}, {data['incomplete']:,} incomplete"]
+        size += f", {data['incomplete']:,} incomplete"
+        name, lines = f"{data['name']} ({data['benchmark']})", [size]
+        if data["lead"] == "guarded":
+            guarded, paper = (_shown(data["scoring"][s], "pass_rate") for s in ("guarded", "paper"))
+            lines.insert(0, f"guarded pass rate {guarded}; the paper's pass rate {paper}")
+        lines[0] = f"{name}: {lines[0]}"
+        if data["unjudged"]:
+            low, high = data["open_range"]
+            count = counted(data["unjudged"], "unjudged trial")
+            lines.append(f"{count}, not passed: the pass rate is open from {low:.1%} to {high:.1%}")
+        if failed := ", ".join(f"{g} {count:,}" for g, count in data["failed_guards"].items()):
+            lines.append(f"guards that failed, in trials: {failed}")
         lines += [f"{label}: {text}" for label, text in data["about"].items()]
+        lines += [f"scorer: {described(data['scorer'])}"] if data["scorer"] else []
         return lines + [f"Note: {note}" for note in data["notes"]]
 
     def sections(self) -> dict[str, Table]:
@@ -189,20 +230,27 @@ class Summary:
         sections = {
             "Scores, with 95% intervals over tasks": _score_table("scoring", data["scoring"])
         }
-        if "band" in data:
+        if (stored := data["stored"]) and stored["differs"]:
+            title = f"As first scored ({described(stored['scorer'])})"
+            sections[title] = [["scoring", "mean reward", "pass rate"]] + [
+                [name, _cell(row.get("mean_reward")), f"{row.get('pass_rate', np.nan):.1%}"]
+                for name, row in stored["scoring"].items()
+            ]
+        lead, which = self.lead, ", guarded" if self.lead is not data else ""
+        if "band" in lead:
             rows = [["k", "pass^k (all pass)", "pass@k (any passes)"]]
-            for k in data["pass_hat"]:
-                cells = [(data[m][k], data[f"{m}_ci"][k]) for m in ("pass_hat", "pass_at")]
+            for k in lead["pass_hat"]:
+                cells = [(lead[m][k], lead[f"{m}_ci"][k]) for m in ("pass_hat", "pass_at")]
                 rows.append([k, *(_with_interval(*cell) for cell in cells)])
-            sections["Reliability over k trials"] = rows
+            sections[f"Reliability over k trials{which}"] = rows
             bands = ["always_fail", "learnable", "always_pass"]
             bands += ["unresolved"] if data["incomplete"] else []
-            sections["Learnable band"] = [["band", "share of tasks"]] + [
-                [name.replace("_", " "), _shown(data["band"], name)] for name in bands
+            sections[f"Learnable band{which}"] = [["band", "share of tasks"]] + [
+                [name.replace("_", " "), _shown(lead["band"], name)] for name in bands
             ]
-        for group, by_value in data["by"].items():
-            label = group.replace("_", " ")
-            sections[f"By {label}"] = _score_table(label, by_value)
+        for group, by_value in lead["by"].items():
+            label, paper = group.replace("_", " "), data["by"][group] if which else None
+            sections[f"By {label}{which}"] = _score_table(label, by_value, paper)
         counts = [
             [name.replace("_", " "), kind, f"{count:,}"]
             for name in (*_COUNTS.values(), "outages")
@@ -229,12 +277,18 @@ class Summary:
 
 def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
     """Compute a run's figures. `by` names the columns to break them down by."""
-    frame = results.frame
-    scores = _scores(frame)
-    scoring = {"paper" if "strict_reward" in frame else results.benchmark: scores}
-    for name in ("strict", "guarded", "action_db"):
-        if f"{name}_reward" in frame:
-            scoring[name] = _scores(frame, f"{name}_")
+    frame, groups = results.frame, results.groups if by is None else results.columns(by)
+    main, lead = _view(results, groups), results.scored_by(results.lead)
+    own = "paper" if "strict_reward" in frame else results.benchmark
+    scoring = {
+        own if name == "paper" else name: _scores(lead.frame, f"{name}_")
+        for name in ("guarded", "paper", "strict", "released", "action_db")
+        if f"{name}_reward" in lead.frame
+    }
+    guarded = (
+        {"guarded": _view(lead, groups)} if results.lead != (results.chosen or "paper") else {}
+    )
+    failed = results.guard_failures().sum().sort_values(ascending=False, kind="stable")
     tasks, notes = results.by_task(), list(results.notes)
     unresolved = int((tasks["incomplete"] > 0).sum())
     if unresolved:
@@ -247,14 +301,15 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
         "benchmark": results.benchmark,
         "about": dict(results.about),
         "convention": "every planned trial counts; others' conventions are under `figures`",
-        **scores,
+        **main,
         "unresolved_tasks": unresolved,
-        **_reliability(tasks),
+        "lead": own if results.lead == "paper" else results.lead,
+        **guarded,
+        **_open(lead.frame, results.unjudged),
+        "failed_guards": {guard: int(count) for guard, count in failed.items() if count},
         "scoring": scoring,
-        "by": {
-            group: {str(value): _scores(part) for value, part in frame.groupby(group)}
-            for group in (results.groups if by is None else results.columns(by))
-        },
+        "scorer": dict(results.scorer),
+        "stored": results.stored,
         **_conduct(frame),
         "figures": dict(results.figures),
         "tables": {

@@ -54,6 +54,7 @@ class EpisodeView:
     chain: Sequence[ChainRow] = ()
     differences: Sequence[tuple[str, Any, Any]] = ()
     remarks: Sequence[tuple[int, str]] = ()
+    unjudged: bool = False
 
     @property
     def failed_checks(self) -> list[str]:

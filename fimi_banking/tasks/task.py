@@ -8,9 +8,11 @@ __all__ = ['Kind', 'Check', 'Persona', 'UseCase', 'Action', 'Assertion', 'Step',
 # %% ../../nbs/lib/tasks/task.ipynb #f05e782a
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from functools import cache
+from typing import Any, Literal
 
 import orjson
+from pydantic import SkipValidation, TypeAdapter
 
 from ..chat.messages import to_json
 
@@ -40,19 +42,6 @@ class Action:
         """Return a fresh copy of the arguments."""
         arguments: dict[str, Any] = orjson.loads(self.arguments)
         return arguments
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Invert `dataclasses.asdict`."""
-        compared = data["compare_args"]
-        return cls(
-            data["name"],
-            data["arguments"],
-            data["by"],
-            tuple(data["disclose"]),
-            data["fails"],
-            None if compared is None else tuple(compared),
-        )
 
 # %% ../../nbs/lib/tasks/task.ipynb #9c0d5dcc
 @dataclass(frozen=True, slots=True)
@@ -104,23 +93,9 @@ class Stage:
 class Brief:
     """The customer's private script. Imported tasks have free-text `instructions` instead."""
 
-    persona: Persona
+    persona: SkipValidation[Persona]
     stages: tuple[Stage, ...] = ()
     instructions: str = ""
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Invert `dataclasses.asdict`."""
-        stages = tuple(
-            Stage(
-                stage["request"],
-                tuple(Fact(**{**fact, "cues": tuple(fact["cues"])}) for fact in stage["facts"]),
-                stage["on_confirm"],
-                tuple(map(Action.from_dict, stage["actions"])),
-            )
-            for stage in data["stages"]
-        )
-        return cls(data["persona"], stages, data["instructions"])
 
 # %% ../../nbs/lib/tasks/task.ipynb #c034b2d2
 @dataclass(frozen=True, slots=True)
@@ -129,8 +104,8 @@ class Task:
 
     id: str
     family: str
-    kind: Kind
-    use_case: UseCase
+    kind: SkipValidation[Kind]
+    use_case: SkipValidation[UseCase]
     customer: str
     """The customer's record, as JSON text in the shape of `db.json`."""
     brief: Brief
@@ -161,25 +136,12 @@ class Task:
         """Return the whole task as plain data."""
         return asdict(self)
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """Invert `to_dict`, or read parsed `to_json` text."""
-        return cls(
-            data["id"],
-            data["family"],
-            data["kind"],
-            data["use_case"],
-            data["customer"],
-            Brief.from_dict(data["brief"]),
-            tuple(map(Action.from_dict, data["gold"])),
-            tuple(data["checks"]),
-            tuple(data["communicate"]),
-            tuple(Assertion(a["text"], a["rule"], tuple(a["phrases"])) for a in data["assertions"]),
-            tuple(
-                Step(s["act"], s["text"], s["action"] and Action.from_dict(s["action"]))
-                for s in data["reference"]
-            ),
-            data["outcome"],
-            data["variant"],
-            tuple(data["tags"]),
-        )
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> "Task":
+        """Invert `to_dict`, or read parsed `to_json` text; raise pydantic's `ValidationError`."""
+        return _adapter().validate_python(data)
+
+
+@cache
+def _adapter() -> TypeAdapter[Task]:
+    return TypeAdapter(Task)

@@ -19,7 +19,9 @@ function make(name, ...children) {
 
 const words = (name) => name.replaceAll("_", " ");
 const tone = (passed) => (passed === null ? "open" : passed ? "pass" : "fail");
-const result = (episode) => ({ open: "incomplete", pass: "passed", fail: "failed" })[tone(episode.passed)];
+const shadeOf = (episode) => (episode.unjudged ? "open" : tone(episode.passed));
+const result = (episode) =>
+  episode.unjudged ? "unjudged" : { open: "incomplete", pass: "passed", fail: "failed" }[tone(episode.passed)];
 const failed = (episode) => episode.checks.filter((c) => c.passed === false).map((c) => c.name);
 
 function parsed(text) {
@@ -129,7 +131,7 @@ function show(episode) {
       "div.title",
       make("h2", episode.task_id),
       make("span.muted", `trial ${episode.trial}`),
-      make(`span.badge.${tone(episode.passed)}`, result(episode)),
+      make(`span.badge.${shadeOf(episode)}`, result(episode)),
     ),
     make("dl.facts", facts.map(([label, text]) => make("div", make("dt", words(label)), make("dd", text)))),
     make("div.columns", dialog(episode), evidence(episode)),
@@ -141,10 +143,10 @@ function show(episode) {
 function extendList() {
   list.querySelector(".more")?.remove();
   for (const episode of matching.slice(list.children.length, list.children.length + PAGE)) {
-    const mark = { open: "…", pass: "✓", fail: "✕" }[tone(episode.passed)];
+    const mark = { open: "…", pass: "✓", fail: "✕" }[shadeOf(episode)];
     const detail = `trial ${episode.trial} · ${result(episode)} ${episode.passed ? "" : failed(episode).join(", ")}`;
     const button = make(
-      `button.${tone(episode.passed)}`,
+      `button.${shadeOf(episode)}`,
       make("span.mark", mark),
       make("span", episode.task_id, make("small", detail)),
     );
