@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COMPONENTS', 'without_free_text', 'Demands', 'SeenCall', 'fulfils', 'communicated', 'storing_tools', 'ReleasedScore',
-           'released_formula', 'AuthorsDatabase', 'stored_calls', 'gold_writes', 'released_score']
+           'released_formula', 'AuthorsDatabase', 'stored_calls', 'gold_writes', 'judge_share', 'released_score']
 
 # %% ../../nbs/lib/reward/released.ipynb #263620b3
 import re
@@ -283,10 +283,18 @@ def _same_database(
     wanted, made = (dict(n for name, a in side for n in _numbers(a, name)) for side in sides)
     if any(made.get(number, kind) is not kind for number, kind in wanted.items()):
         return False
+    if trajectory.messages and trajectory.messages[-1].tool_calls:  # These calls never ran.
+        trajectory = replace(trajectory, messages=trajectory.messages[:-1])
     alone = len(task.gold) == len(task.gold_calls) and not trajectory.customer_actions
     return (alone and sides[0] == sides[1]) or AuthorsDatabase(setup).db(task, trajectory)
 
-# %% ../../nbs/lib/reward/released.ipynb #8f37b287
+# %% ../../nbs/lib/reward/released.ipynb #8c6ca243
+def judge_share(verdicts: Sequence[Verdict]) -> float | None:
+    """Return the share of the decided assertions that were upheld; None if there is none."""
+    upheld = [v.upheld for v in verdicts if v.upheld is not None and not v.fault]
+    return sum(upheld) / len(upheld) if upheld else None
+
+
 def released_score(
     task: Task,
     trajectory: Trajectory,
@@ -299,6 +307,4 @@ def released_score(
     calls = [SeenCall.of(made.call, made.result) for made in made_calls(trajectory)]
     said = [message.content for message in trajectory.messages if message.role == "assistant"]
     same = "DB" in demands.basis and _same_database(task, trajectory, calls, setup)
-    upheld = [v.upheld for v in verdicts if v.upheld is not None and not v.fault]
-    judge = sum(upheld) / len(upheld) if upheld else None
-    return released_formula(demands, calls, said, same, judge, setup.toolbox)
+    return released_formula(demands, calls, said, same, judge_share(verdicts), setup.toolbox)

@@ -10,9 +10,19 @@ __all__ = ['Name', 'Party', 'Basis', 'Loose', 'checked', 'Call', 'Instructions',
 # %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #dd8b6c8f
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from ...chat.messages import to_json
 from ...files.inputs import InputError, explain
+from ...tasks.task import Action
 
 # %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #40dfb2b0
 class Loose(BaseModel):
@@ -58,6 +68,18 @@ class Call(Loose):
     id: str = ""
     requestor: Party = "assistant"
     compare_args: list[Name] | None = None
+    expect_error: bool = False
+
+    @property
+    def tool(self) -> str:
+        """The tool's name. The hand-off is advertised with an underscore in front."""
+        return self.name.lower().removeprefix("_")
+
+    def step(self) -> Action:
+        """Return a gold action as a step of our gold chains."""
+        compared = None if self.compare_args is None else tuple(self.compare_args)
+        arguments = to_json(self.arguments)
+        return Action(self.tool, arguments, fails=self.expect_error, compare_args=compared)
 
 
 class Instructions(Loose):
@@ -86,7 +108,7 @@ class InitialData(Loose):
 class InitialAction(Loose):
     """A function that is called before an episode."""
 
-    func_name: Name
+    func_name: Name = Field(validation_alias=AliasChoices("func_name", "name"))
     env_type: Party = "assistant"
     arguments: dict[str, Any] = {}
 
@@ -160,10 +182,10 @@ class TokenUsage(Loose):
 
 
 class Turn(Loose):
-    """A message. A tool result's `id` is its call's."""
+    """A message. A tool result's `id` is its call's; `fimi_content` is what our bank answered."""
 
     role: Annotated[Literal["system", "user", "assistant", "tool"], _LOWER]
-    content: str = ""
+    content: str = Field(default="", validation_alias=AliasChoices("fimi_content", "content"))
     tool_calls: list[Call] = []
     id: str | None = None
     usage: TokenUsage | None = None

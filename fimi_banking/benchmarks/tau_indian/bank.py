@@ -19,6 +19,7 @@ from ...bank.setup import TODAY, BankSetup, default_setup
 from ...bank.state import Record
 from ...bank.toolbox import Toolbox
 from ...bank.tools import claims, kyc, schemes, tax
+from ..nemo_gym.rows import read_articles
 from .hub import files_in
 from ...chat.messages import to_json
 from ...files.inputs import InputError, read_json, read_text
@@ -60,23 +61,30 @@ def _text(path: Path) -> str:
     return text
 
 
-def read_bank(folder: Path, added_tools: bool = False) -> tuple[BankSetup, list[str]]:
-    """Return a folder's bank, and notes on what had to be taken from the built-in one."""
+def read_bank(
+    folder: Path, added_tools: bool = False, prompt: str = ""
+) -> tuple[BankSetup, list[str]]:
+    """Return a folder's bank, and notes on what had to be taken from the built-in one.
+
+    A `prompt` that came with the tasks replaces the folder's instruction and policy.
+    """
     files, setup = files_in(folder), default_setup()
+    given = {"policy.md": prompt, "kb": "kb.json" in files}
     notes = [
         f"The dataset has no {name}, so the built-in one was used."
         for name in ("policy.md", "kb")
-        if name not in files
+        if name not in files and not given[name]
     ]
     policy = _text(files["policy.md"]) if "policy.md" in files else setup.policy
     if "agent_instruction.txt" in files:
         instruction = _text(files["agent_instruction.txt"])
         policy = f"<instructions>\n{instruction}\n</instructions>\n<policy>\n{policy}\n</policy>"
+    knowledge = _knowledge(files["kb"], notes) if "kb" in files else setup.knowledge
     bank = BankSetup(
         Toolbox(tool for tool in setup.toolbox if added_tools or tool.name not in ADDED_TOOLS),
-        _knowledge(files["kb"], notes) if "kb" in files else setup.knowledge,
+        read_articles(files["kb.json"]) if "kb.json" in files else knowledge,
         Rates.from_file(files["rates.json"]) if "rates.json" in files else setup.rates,
-        policy,
+        prompt or policy,
     )
     return bank, notes
 

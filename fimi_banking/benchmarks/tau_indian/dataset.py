@@ -12,10 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from ...bank.setup import BankSetup
+from ..nemo_gym.rows import read_rows, row_files
 from ..tau2.formats import TauTask, checked
-from .bank import ADDED_TOOLS, bank_record, read_bank
+from fimi_banking.benchmarks.tau_indian.bank import (
+    ADDED_TOOLS,
+    MAX_PROMPT_BYTES,
+    bank_record,
+    read_bank,
+)
 from .hub import files_in, locate
-from .importing import import_task, tool_name
+from .importing import import_task
 from ...files.inputs import InputError, read_json, suggestion
 from ...tasks.task import Task
 
@@ -77,14 +83,34 @@ class Dataset:
 
 def _needs_added_tools(entry: TauTask) -> bool:
     calls = entry.evaluation_criteria.actions or ()
-    return bool(entry.fimi) or any(tool_name(call) in ADDED_TOOLS for call in calls)
+    return bool(entry.fimi) or any(call.tool in ADDED_TOOLS for call in calls)
+
+
+def _from_rows(folder: Path, split: str | None, limit: int | None) -> Dataset:
+    splits = row_files(files := files_in(folder))
+    if (name := (split or next(iter(splits))).strip().lower()) not in splits:
+        raise InputError(f"split: the dataset has no split {name!r}; {suggestion(name, splits)}")
+    rows, database = read_rows(file := splits[name]), _database(files["db.json"])
+    prompt, *others = {row.responses_create_params.text_of("system", "developer") for row in rows}
+    if others or len(prompt.encode()) > MAX_PROMPT_BYTES:
+        raise InputError(
+            f"{file}: responses_create_params: all rows must share one system prompt, up to 1 MiB"
+        )
+    setup, notes = read_bank(folder, any(_needs_added_tools(row.entry()) for row in rows), prompt)
+    tasks = [
+        row.completed(import_task(row.entry(), {}, database, setup, f"{file}, task {row.task_id}"))
+        for row in rows[:limit]
+    ]
+    return Dataset(name, tasks, setup, notes)
 
 
 def load_dataset(source: str | Path, split: str | None = None, limit: int | None = None) -> Dataset:
-    """Read a folder, or the hub's dataset. The split is `base` by default, or else `all`."""
+    """Read a folder, or the hub's dataset. The default split is `base`, `all` or `validation`."""
     folder = locate(source)
     if "db.json" not in (files := files_in(folder)):
         raise InputError(f"{folder}: holds no db.json")
+    if "tasks.json" not in files:
+        return _from_rows(folder, split, limit)
     entries, database = _entries(files["tasks.json"]), _database(files["db.json"])
     name, ids = _chosen(entries, files.get("split_tasks.json"), split)
     setup, notes = read_bank(folder, any(_needs_added_tools(e) for e, _ in entries.values()))

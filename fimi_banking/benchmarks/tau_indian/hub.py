@@ -9,6 +9,7 @@ __all__ = ['REPOSITORY', 'REVISION', 'DOMAIN', 'SHA256', 'fetch', 'files_in', 'l
 import hashlib
 from pathlib import Path
 
+from ..nemo_gym.rows import row_files
 from ...files.inputs import InputError
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/hub.ipynb #cc2676df
@@ -47,8 +48,8 @@ def fetch() -> Path:
             )
     return folder
 
-# %% ../../../nbs/lib/benchmarks/tau_indian/hub.ipynb #e19f12f7
-_PLACES = ("", DOMAIN, f"data/{DOMAIN}", "domains/indian_banking", "indian_banking")
+# %% ../../../nbs/lib/benchmarks/tau_indian/hub.ipynb #498aa797
+_PLACES = ("", DOMAIN, f"data/{DOMAIN}", "domains/indian_banking", "indian_banking", "data")
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -58,14 +59,14 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 
 def locate(source: str | Path) -> Path:
-    """Return the folder with `tasks.json` that a path or the dataset's name stands for."""
+    """Return the folder of tasks that a path or the dataset's name stands for."""
     if not (path := Path(source)).exists():
         if str(source).strip().casefold() == REPOSITORY.casefold():
             return fetch()
         raise InputError(f"{source}: no such folder; from the hub, only {REPOSITORY} is fetched")
     if not path.is_dir():
-        raise InputError(f"{source}: is a file; name the folder with tasks.json and db.json")
+        raise InputError(f"{source}: is a file; name the folder with the tasks and db.json")
     for folder in (path / place for place in _PLACES):
-        if folder.is_dir() and "tasks.json" in files_in(folder):
+        if folder.is_dir() and ("tasks.json" in (files := files_in(folder)) or row_files(files)):
             return folder
-    raise InputError(f"{source}: holds no tasks.json, and no {DOMAIN} with one")
+    raise InputError(f"{source}: holds no tasks.json, validation.jsonl or {DOMAIN}")

@@ -53,7 +53,7 @@ _CATEGORIES = {"happy": "Ctrl", "seq": "Seq", "edge": "Edge", "tools": "Tools"}
 _WARNINGS = {
     REJECTED: "Tasks with a gold action that this bank rejects, so that DB expects no change of it",
     NO_ACTIONS: "Tasks with no list of gold actions, which ACTION × DB passes whatever is done",
-    OTHER_BASIS: "Tasks whose reward_basis is not ACTION and DB, scored by those two all the same",
+    OTHER_BASIS: "Tasks whose reward_basis is not ACTION and DB, which action_db uses even so",
     EDITED: "Exported tasks that were edited since, and are read from their standard fields alone",
 }
 

@@ -7,8 +7,11 @@ import pytest
 from support.assistants import Follower
 from support.server import serve
 
+from fimi_banking.bank.example import example_customer
 from fimi_banking.bank.setup import default_setup
+from fimi_banking.benchmarks.tau2.formats import Turn
 from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
+from fimi_banking.benchmarks.tau_indian.export_run import exported_messages
 from fimi_banking.benchmarks.tau_indian.export_tasks import export_tasks
 from fimi_banking.benchmarks.tau_indian.scoring import ActionDbScorer
 from fimi_banking.chat.model import OutageError
@@ -23,6 +26,7 @@ from fimi_banking.reward.score import score
 from fimi_banking.runs.evaluate import evaluate
 from fimi_banking.tasks.catalog import families
 from fimi_banking.tasks.families.deposits import open_fd
+from fimi_banking.tasks.task import Action, Step
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +201,21 @@ def test_a_refused_export_changes_nothing(fimi, run, tmp_path, monkeypatch, word
     outcome = fimi("export", *(run.folder if word == "RUN" else word for word in words.split()))
     assert outcome.status == 2 and cause in outcome.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_exported_receipt_is_their_banks_and_ours_is_kept_beside_it():
+    booking = {"monthly_installment": 1000.0, "tenure_months": 7, "source_account": "SB1000000001"}
+    limit = {"card_id": "CARD10001", "atm": {"domestic": {"daily_limit": 5000}}}
+    calls = [
+        Action("create_rd", json.dumps(booking)),
+        Action("set_card_controls", json.dumps(limit)),
+    ]
+    task = replace(open_fd.task(0), customer=json.dumps(example_customer()))
+    episode = play_steps(task, [*(Step("call", action=a) for a in calls), Step("tell", "Done.")])
+    messages = list(exported_messages(task, episode))
+    deposit, card = (json.loads(m["content"]) for m in messages if m["role"] == "tool")
+    quarter = 1 + deposit["rate"] / 400
+    assert deposit["projected_maturity_amount"] == round(3000 * (quarter + quarter**2) + 1000, 2)
+    assert card["controls"]["atm"]["domestic"] == {"enabled": False}
+    read = [Turn.model_validate(message).content for message in messages[:-1]]
+    assert read == [message.content for message in episode.messages[:-1]]
