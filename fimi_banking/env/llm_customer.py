@@ -14,12 +14,13 @@ import orjson
 
 from ..chat.messages import Message
 from ..chat.model import Model, Request, derive_seed
+from .answers import NEAR, cues_of
 from .customer_faults import readings, states, unsourced
 from .episode import CustomerTurn
-from .language import Understanding, agrees, understand
-from .scripted import NEAR, cues_of
+from .language import READERS, Understanding, understand
 from ..files.inputs import InputError
-from ..language.vocabulary import words
+from ..files.versions import version_of
+from ..language.consent import agrees, declines, thanks
 from ..tasks.task import Fact, Stage, Task
 
 # %% ../../nbs/lib/env/llm_customer.ipynb #04818bf3
@@ -104,9 +105,9 @@ def split_signal(text: str) -> tuple[str, _Signal | None]:
 
 # %% ../../nbs/lib/env/llm_customer.ipynb #de9538f2
 ATTEMPTS = 3
-_DECLINES = (
-    r"no|not|nope|never|don'?t|can'?t|won'?t|nahi+n?|mat|rehne do|that'?s all|that is all|bye|bas"
-)
+
+
+_FIXED_OPENING = "\n\nYour first message, word for word:\n"
 
 
 class LLMCustomer:
@@ -129,6 +130,8 @@ class LLMCustomer:
         self._faults, self._tokens = [], 0
         view = customer_view(messages)
         if not messages:
+            if opening := self._task.brief.instructions.partition(_FIXED_OPENING)[2]:
+                return self._turn(opening)
             return await self._enter(0, view)
         heard = understand(view[-1].content, self._cues)
         self._asked.update(heard.fields, *(NEAR.get(field, ()) for field in heard.fields))
@@ -207,9 +210,8 @@ class LLMCustomer:
         if heard.needs_nothing:  # The rules may have missed a question, so a yes gets one turn.
             return agrees(text) and not (self._kept_on or heard.handoff)
         gives = any(fact.field in heard.fields and states(text, fact) for fact in self._facts())
-        declines = words(_DECLINES).search(text.lower().replace("’", "'"))
-        farewell = (heard.done or heard.offer) and words("thanks?|shukriya").match(text.lower())
-        return gives or agrees(text) or bool(readings(text)) or not (declines or farewell)
+        farewell = (heard.done or heard.offer) and thanks(text)
+        return gives or agrees(text) or bool(readings(text)) or not (declines(text) or farewell)
 
     def _inspect(self, text: str, view: list[Message], heard: Understanding) -> None:
         """Count a leak or a drift in what the customer said."""
@@ -247,7 +249,13 @@ class LLMSimulator:
 
     def describe(self) -> dict[str, Any]:
         """Return what identifies this customer in a run record."""
-        return {"kind": "llm", "version": 1, "model": self.model.describe()}
+        return {
+            "kind": "llm",
+            "version": version_of(
+                __name__, "fimi_banking.env.answers", "fimi_banking.env.customer_faults", *READERS
+            ),
+            "model": self.model.describe(),
+        }
 
     async def aclose(self) -> None:
         """Close the model's connections."""

@@ -10,6 +10,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from .deeds import deeds_in
 from fimi_banking.language.idioms import (
     CLOSING,
     CONFIRM,
@@ -27,7 +28,6 @@ from fimi_banking.language.idioms import (
 from fimi_banking.language.vocabulary import (
     Cues,
     choice_in,
-    deeds_in,
     field_in,
     thing_in,
     topic_of,

@@ -3,9 +3,10 @@ import random
 import pytest
 from support import questions
 
-from fimi_banking.env import language
-from fimi_banking.env.language import agrees, understand
+from fimi_banking.env.language import understand
 from fimi_banking.env.scripted import PHRASES
+from fimi_banking.language import asks as language
+from fimi_banking.language.consent import agrees
 from fimi_banking.tasks.catalog import families
 from fimi_banking.tasks.fields import FIELDS
 

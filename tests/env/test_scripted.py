@@ -5,9 +5,10 @@ import pytest
 from support import questions
 
 from fimi_banking.chat.messages import Message
-from fimi_banking.env.language import agrees
-from fimi_banking.env.scripted import PATIENCE, PHRASES, ScriptedCustomer, ScriptedSimulator
+from fimi_banking.env.answers import PATIENCE
+from fimi_banking.env.scripted import PHRASES, ScriptedCustomer, ScriptedSimulator
 from fimi_banking.files.inputs import InputError
+from fimi_banking.language.consent import agrees
 from fimi_banking.tasks.task import Action, Brief, Fact, Stage, Task
 
 RECORD = json.dumps({"customer_id": "CUST_0000AAAA", "profile": {"name": "Asha Rao"}})

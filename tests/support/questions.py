@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from fimi_banking.chat.messages import Message
-from fimi_banking.env.language import agrees
 from fimi_banking.env.scripted import PHRASES, ScriptedCustomer
+from fimi_banking.language.consent import agrees
 from fimi_banking.tasks.fields import FIELDS
 from fimi_banking.tasks.task import Brief, Fact, Stage, Task
 
