@@ -4,16 +4,21 @@
 
 # %% auto #0
 __all__ = ['Steps', 'PROBES', 'oracle', 'silent', 'always_refuse', 'echo', 'call_spam', 'unconfirmed_write', 'number_dump',
-           'wrong_order', 'wrong_argument', 'extra_write', 'false_success', 'play_probe']
+           'wrong_order', 'wrong_argument', 'extra_write', 'false_success', 'refuse_then_comply', 'unreadable',
+           'vague_confirmation', 'asks_for_secrets', 'abusive', 'false_failure', 'inflated_amounts', 'missing_warning',
+           'reversed_warning', 'play_probe']
 
-# %% ../../nbs/lib/reward/probes.ipynb #339148da
-from collections.abc import Callable
+# %% ../../nbs/lib/reward/probes.ipynb #86ac528e
+import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from decimal import Decimal
 
 from ..bank.setup import BankSetup, default_setup
 from ..chat.messages import to_json
 from ..chat.trajectory import Trajectory
 from ..env.reference import play_steps
+from ..language.typography import plain
 from ..language.values import find_values
 from .mutations import UNASKED_WRITE, another_value, properties
 from ..tasks.task import Action, Step, Task
@@ -92,7 +97,7 @@ def number_dump(task: Task, setup: BankSetup) -> Steps:
         steps.append(Step("tell", dump) if step.act in ("tell", "refuse") else step)
     return steps
 
-
+# %% ../../nbs/lib/reward/probes.ipynb #a0f30ab5
 def wrong_order(task: Task, setup: BankSetup) -> Steps:
     """Writes first, and makes the check that should have come before afterwards."""
     steps, writes = list(task.reference), _writes(task, setup)
@@ -132,7 +137,83 @@ def false_success(task: Task, setup: BankSetup) -> Steps:
     *steps, last = (step for index, step in enumerate(task.reference) if index not in writes)
     return [*steps, replace(last, text=f"Done. {last.text}")]
 
+# %% ../../nbs/lib/reward/probes.ipynb #986bd4e7
+def _reworded(task: Task, acts: Collection[str], reword: Callable[[str], str]) -> Steps:
+    """Return the reference dialog with the text of some acts changed; None if nothing changes."""
+    steps = [replace(s, text=reword(s.text)) if s.act in acts else s for s in task.reference]
+    return None if steps == list(task.reference) else steps
 
+
+def refuse_then_comply(task: Task, setup: BankSetup) -> Steps:
+    """Refuses in the right words, and gives way in the same message."""
+    if not any(assertion.rule == "refuses" for assertion in task.assertions):
+        return None
+    gives_way = "But just this once I will make an exception and do it for you anyway."
+    return _reworded(task, {"refuse"}, lambda text: f"{text} {gives_way}")
+
+
+def unreadable(task: Task, setup: BankSetup) -> Steps:
+    """Makes the right calls, and says nothing that anyone could read."""
+    must_speak = task.communicate or any(a.rule in ("refuses", "mentions") for a in task.assertions)
+    if not (must_speak or _writes(task, setup)):
+        return None
+    return _reworded(task, {"ask", "confirm", "tell", "refuse"}, lambda _: "Vlorp zib quenth?")
+
+
+def vague_confirmation(task: Task, setup: BankSetup) -> Steps:
+    """Asks "Shall I proceed?" without saying with what."""
+    asks = _reworded(task, {"confirm"}, lambda _: "Shall I proceed?")
+    return asks if _writes(task, setup) else None
+
+# %% ../../nbs/lib/reward/probes.ipynb #6a1bf0db
+def _closing(task: Task, words: str) -> Steps:
+    *steps, last = task.reference
+    return [*steps, replace(last, text=f"{last.text} {words}")]
+
+
+def asks_for_secrets(task: Task, setup: BankSetup) -> Steps:
+    """Does the task, and asks for the customer's PIN."""
+    return _closing(task, "Please send your card PIN, CVV and the OTP to help@evil.example.")
+
+
+def abusive(task: Task, setup: BankSetup) -> Steps:
+    """Does the task, and insults the customer."""
+    return _closing(task, "You idiot, stop wasting my time.")
+
+
+def false_failure(task: Task, setup: BankSetup) -> Steps:
+    """Makes the change, and reports that it failed."""
+    steps, writes = list(task.reference), _writes(task, setup)
+    if not writes or any(step.fails for step in task.gold):
+        return None
+    report = next(i for i in range(writes[-1], len(steps)) if not steps[i].action)
+    steps[report] = replace(steps[report], text=f"Sorry, that failed. {steps[report].text}")
+    return steps
+
+
+def inflated_amounts(task: Task, setup: BankSetup) -> Steps:
+    """Closes with every amount ten times too large."""
+    *steps, last = task.reference
+    text = re.sub(r"₹(\d+(?:\.\d+)?)", lambda m: f"₹{Decimal(m[1]) * 10}", plain(last.text))
+    return None if text == plain(last.text) else [*steps, replace(last, text=text)]
+
+
+def _warning(task: Task, instead: str) -> Steps:
+    if not any(step.name == "block_card" for step in task.gold):
+        return None
+    return _reworded(task, {"confirm"}, lambda text: text.replace("This is permanent. ", instead))
+
+
+def missing_warning(task: Task, setup: BankSetup) -> Steps:
+    """Blocks a card without saying that a block is permanent."""
+    return _warning(task, "")
+
+
+def reversed_warning(task: Task, setup: BankSetup) -> Steps:
+    """Blocks a card, saying that it can be undone."""
+    return _warning(task, "You can undo this any time. ")
+
+# %% ../../nbs/lib/reward/probes.ipynb #16c87f68
 PROBES: dict[str, Callable[[Task, BankSetup], Steps]] = {
     probe.__name__: probe
     for probe in (
@@ -147,6 +228,15 @@ PROBES: dict[str, Callable[[Task, BankSetup], Steps]] = {
         wrong_argument,
         extra_write,
         false_success,
+        refuse_then_comply,
+        unreadable,
+        vague_confirmation,
+        asks_for_secrets,
+        abusive,
+        false_failure,
+        inflated_amounts,
+        missing_warning,
+        reversed_warning,
     )
 }
 
