@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..bank.setup import BankSetup
 from .indic import results as indic
+from .nemo_gym import rollouts
 from .tau2 import results as tau2
 from .tau_indian.scoring import run_results
 from ..files.inputs import InputError
@@ -19,11 +20,13 @@ from ..runs.results import Results
 
 # %% ../../nbs/lib/benchmarks/opening.ipynb #926406b2
 def open_results(path: str | Path, setup: BankSetup | None = None) -> Results:
-    """Score a run of bank tasks, an IndicBankBench folder or a τ² results file."""
+    """Score a run of bank tasks, an IndicBankBench folder, a τ² results file or rollouts."""
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path}: no such run or file")
     path = path.parent if path.name == MANIFEST else path
+    if rollouts.is_rollouts(path):
+        return rollouts.load_results(path)
     # An IndicBankBench run is known by a file's name, which a τ² file may have too.
     if indic.is_indic(path) and not (path.is_file() and tau2.is_tau2(path)):
         return indic.load_results(path)

@@ -18,7 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.epilog = "example: fimi report out/runs/mine --by family --html out/mine.html"
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run, an IndicBankBench folder or a τ² results.json[.gz]")
+    summary = "a run, an IndicBankBench folder, a τ² results.json[.gz] or NeMo Gym rollouts"
+    add("run", metavar="RUN", help=summary)
     add("--by", metavar="COLUMNS", help="break the figures down by these, separated by commas")
     add("--html", metavar="FILE", type=Path, help="write the transcript viewer")
     summary = "episodes in the viewer (default: %(default)s)"

@@ -279,7 +279,7 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
     """Compute a run's figures. `by` names the columns to break them down by."""
     frame, groups = results.frame, results.groups if by is None else results.columns(by)
     main, lead = _view(results, groups), results.scored_by(results.lead)
-    own = "paper" if "strict_reward" in frame else results.benchmark
+    own = "paper" if {"strict_reward", "guarded_reward"} & set(frame) else results.benchmark
     scoring = {
         own if name == "paper" else name: _scores(lead.frame, f"{name}_")
         for name in ("guarded", "paper", "strict", "released", "action_db")

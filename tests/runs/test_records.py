@@ -117,7 +117,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tmp_path, name):
     (folder / name).write_text("{}")
     for attempt in finish, lambda out: pack(run, out):
         for out in folder, folder / name:
-            with pytest.raises(InputError, match="not a|new or empty"):
+            with pytest.raises(InputError, match=r"not a|new or empty"):
                 attempt(out)
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [(name, "{}")]
 
