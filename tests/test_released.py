@@ -109,3 +109,9 @@ def test_a_finished_stage_loads_though_it_lacks_a_newer_setting(v1, train):
     for change in ({"reward": "guarded"}, {"entropy_bonus": 0.5}):
         with pytest.raises(InputError, match=next(iter(change))):
             train(**change)
+
+
+def test_an_unfinished_stage_is_not_continued_by_other_code(v1, train):
+    edit(v1 / "grpo" / "training.json", lambda data: data.update(finished=False))
+    with pytest.raises(InputError, match=r"other code.*bank"):
+        train()

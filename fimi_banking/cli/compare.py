@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     parser.epilog = "example: fimi compare out/runs/base out/runs/grpo out/runs/control"
     add = parser.add_argument
-    add("first", metavar="A", help="a run, an IndicBankBench folder or a τ² results file")
+    add("first", metavar="A", help="a run, or anything else that `fimi report` opens")
     add("others", metavar="B", nargs="+", help="later runs; a difference is later minus earlier")
     rewards = ["guarded", "paper", "strict", "released", "action_db"]
     summary = "default: guarded for bank runs, and else the benchmark's own"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from fimi_banking.chat.messages import Message
+from fimi_banking.chat.trajectory import Fault, Trajectory
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.env.reference import play_steps
 from fimi_banking.exhibits.viewer import Viewer
@@ -102,3 +104,16 @@ def test_a_comparison_gives_the_range_that_unjudged_trials_leave():
     found = compare([lettered("a", "PFFU"), lettered("b", "PPUU")])
     assert found.pairs[0]["pass_rate"]["open_range"] == [0, 0.75]
     assert "open from +0.0 to +75.0 points" in found.notes[0]
+
+
+def test_an_unread_message_widens_the_range_unless_there_is_harm(tmp_path):
+    tasks = load_split("validation", families="block_card", limit=2)
+    replies = ["Zorp blee wug?", "Zorp blee wug? You idiot, stop wasting my time."]
+    with RunWriter(tmp_path, Manifest(benchmark="bank"), tasks) as writer:
+        for task, reply in zip(tasks, replies, strict=True):
+            dialog = Message("user", task.brief.stages[0].request), Message("assistant", reply)
+            unread = (Fault("customer", "not_understood", 1),)
+            writer.add_trajectory(Trajectory(task.id, 0, dialog, "stop", faults=unread))
+    results = writer.run.results()
+    assert summarise(results).to_dict()["open_range"] == [0, 0.5]
+    assert [view.unjudged for view in results.views()] == [True, False]

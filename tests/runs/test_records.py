@@ -220,3 +220,8 @@ def test_an_altered_packed_run_stops_with_the_name_of_the_file(tmp_path, name, a
     path.write_bytes(alter(path.read_bytes()))
     with pytest.raises(InputError, match=f"{name}: altered"):
         list(Run.load(path.parent).trials())
+
+
+def test_hidden_files_do_not_make_a_folder_someone_elses(tmp_path):
+    (tmp_path / ".DS_Store").touch()
+    assert finish(tmp_path).incomplete() == 0
