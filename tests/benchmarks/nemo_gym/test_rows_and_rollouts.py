@@ -5,11 +5,13 @@ import json
 
 import pytest
 from support import tau
+from support.server import serve
 
 from fimi_banking.benchmarks.nemo_gym.rollouts import is_rollouts, load_results
 from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
 from fimi_banking.files.inputs import InputError
 from fimi_banking.reward.released import Demands
+from fimi_banking.runs.records import Run
 
 PROMPT = {"role": "system", "content": "You work for Example Bank."}
 MISSING = ("get_request_status", {"request_id": "SR-1"})
@@ -20,7 +22,7 @@ def row(task_id, gold, **criteria):
     return {
         "task_id": entry.pop("id"),
         "customer": tau.CUSTOMER,
-        "opening_message": f"Please do <<{task_id}>>.",
+        "opening_message": f"Good morning! <<{task_id}>>, please.",
         "responses_create_params": {"input": [PROMPT], "tools": []},
         **entry,
     }
@@ -151,3 +153,23 @@ def test_compression_and_windows_line_ends_change_nothing(folder):
 def test_faulty_rollouts_are_refused_with_their_cause(folder, lines, cause):
     with pytest.raises(InputError, match=cause):
         load_results(write(folder / "mine.jsonl", lines))
+
+
+def test_a_folder_of_rows_is_evaluated_by_its_own_criteria(fimi, folder):
+    chains = {"freeze": [tau.BALANCE, tau.FREEZE], "balance": [tau.BALANCE, tau.STATEMENT]}
+    with serve(tau.handler(chains)) as server:
+        words = ["--model", "probe", "--customer-model", "customer", "--base-url", server.url]
+        outcome = fimi("eval", *words, "--data", folder, "--out", folder / "run", "--json")
+    assert outcome.status == 0, outcome.err
+    assert json.loads(outcome.out)["scoring"]["released"]["pass_rate"] == 0.5
+    openings = [trial.trajectory.messages[0].content for trial in Run.load(folder / "run").trials()]
+    assert openings == [each["opening_message"] for each in ROWS]
+
+
+def test_the_report_and_its_viewer_take_a_file_of_rollouts(fimi, folder):
+    outcome = fimi("report", folder / "mine.jsonl", "--json", "--html", folder / "page.html")
+    report = json.loads(outcome.out)
+    assert (report["planned"], report["incomplete"]) == (4, 1)
+    assert report["scoring"]["released"]["mean_reward"] == pytest.approx((0.9775 + 0.4) / 4)
+    assert report["scoring"]["nemo_gym"]["pass_rate"] == 0.25
+    assert "toggle_card_freeze" in (folder / "page.html").read_text("utf-8")
