@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from ...bank.bank import Bank
-from ...files.inputs import InputError
+from ...files.folders import require_version
 from ...tasks.task import Task
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/entries.ipynb #007e08bb
@@ -99,8 +99,7 @@ def full_entry(task: Task, customer: str | None = None) -> dict[str, Any]:
 def exported_task(entry: Mapping[str, Any], task_id: str, record: str, where: str) -> Task | None:
     """Return the task that an entry was written from; None if it is not ours or was edited."""
     ours = entry.get("fimi") or {}
-    if isinstance(version := ours.get("version"), int) and version > VERSION:
-        raise InputError(f"{where}: fimi.version {version} needs a newer fimi_banking")
+    require_version(ours.get("version"), VERSION, f"{where}: fimi")
     if not ours or ours.get("digest") != _digest(entry, ours.get("task")):
         return None
     return Task.from_dict({**ours["task"], "id": task_id, "customer": record})
