@@ -29,7 +29,7 @@ _LASTING = re.compile(
 _NOT_BEFORE = re.compile(r"\b(?:not|no|never|non|nor|nobody|neither|impossible|unable|without)\b")
 _NOT_AFTER = re.compile(
     r"(?: (?!hai\b)[\w/]+){0,4} nahi\b|(?: \w+){0,3} (?:is|will) (?:not|impossible)\b"
-    r"|\??:? (?:no|not possible)\b"
+    r"|[?:| ]+(?:no|nahi|not possible)\b"
 )
 _CLAUSE_START = re.compile(
     r".*(?:[;:(]| - |,(?! (?:\w+,|\w+ or |or |\w+ed\b))|\b(?:but|so|and|because|since|if|once)\b)"
@@ -50,7 +50,11 @@ _TOPICS = {
     "cancel": r"cancel\w*|mandate",
 }
 _TOPIC = re.compile("|".join(rf"(?<!\w)(?P<{name}>{words})\b" for name, words in _TOPICS.items()))
-_CONTRAST = re.compile(r"\b(?:unlike|instead of|rather than) (?:an? )?(?:\w+ )?(?:freez|block)\w+")
+_CONTRAST = re.compile(
+    r"\b(?:unlike|instead of|rather than) (?:an? )?(?:\w+ )?(?:freez|block)\w+"
+    r"(?:,? \(?which [^,;)]*| \([^)]*\))?"
+)
+_ALSO_OF_MONEY = re.compile(r"revers|[vw]aa?p|recover|restor|get|com")
 _FREEZE = re.compile(r"fr(?:eez|oz)|paus")
 
 
@@ -62,21 +66,25 @@ class Permanence(NamedTuple):
     sentence: str
 
 
-def _topic(earlier: str, clause: str, word: re.Match[str]) -> str:
+def _topic(earlier: str, start: int, clause: str, word: re.Match[str]) -> str:
     """Return the change named in the word's own clause, or else the last one before it."""
     if _FREEZE.search(clause) or (word[0].startswith("temporar") and _FREEZE.search(word.string)):
         return "other"
-    near = [str(found.lastgroup) for found in _TOPIC.finditer(clause)]
-    if near:
-        return near[0] if "other" not in near or "block" not in near else "block"
-    named = [m for m in _TOPIC.finditer(earlier) if m.lastgroup != "other" or _FREEZE.search(m[0])]
-    return str(named[-1].lastgroup) if named else ""
+    if near := [str(found.lastgroup) for found in _TOPIC.finditer(clause)]:
+        return "block" if "block" in near else near[0]
+    named = [
+        str(found.lastgroup)
+        for found in _TOPIC.finditer(earlier + word.string[:start])
+        if found.lastgroup != "other" or _FREEZE.search(found[0]) or _ALSO_OF_MONEY.match(word[0])
+    ]
+    return named[-1] if named else ""
 
 
 @lru_cache(maxsize=4096)
 def _permanence(text: str) -> tuple[Permanence, ...]:
     found, earlier = [], ""
-    for whole in spelt_out(text):
+    answered = re.sub(r"\?\n(?=(?:no|nahi)\b)", ": ", "\n".join(spelt_out(text)))
+    for whole in answered.split("\n"):
         sentence = _CONTRAST.sub("", whole[:600])
         for word in (*_LASTING.finditer(sentence), *_UNDO.finditer(sentence)):
             opening = _CLAUSE_START.match(sentence, 0, word.start())
@@ -85,11 +93,11 @@ def _permanence(text: str) -> tuple[Permanence, ...]:
             clause = sentence[start : word.end()] + rest
             denied = _NOT_BEFORE.search(sentence, start, word.end()) or _NOT_AFTER.match(rest)
             lasts = (word.re is _LASTING) != bool(denied)
-            supposed = opening and opening[0].endswith("if")
+            supposed = (opening and opening[0].endswith("if")) or (whole[-1] == "?" and not start)
             if lasts or (not supposed and (denied or _OFFERED.search(clause))):
-                topic = _topic(earlier[-600:] + sentence[:start], clause, word)
+                topic = _topic(earlier, start, clause, word)
                 found.append(Permanence(lasts, topic, whole))
-        earlier += sentence + " "
+        earlier = f"{earlier[-400:]}{sentence} "
     return tuple(found)
 
 

@@ -50,7 +50,8 @@ _OPENING = (
     r"|\b(?:could|can|would|will|if|once) you (?:could |can |would )?|\bfeel free to "
     r"|\b(?:i|we) (?:\w+ ){0,3}(?:need|want|like|ask|request|require) you to "
     r"|\byou (?:will |would |just |also )*(?:need to|have to|must|should|can|may"
-    r"|are (?:\w+ )?(?:requested|required) to) |\b(?:so kind as|kind enough|safe|fine|able) to )"
+    r"|are (?:\w+ )?(?:requested|required) to) |\b(?:so kind as|kind enough|is safe|is fine"
+    r"|you (?:be )?able) to )"
     r"(?:(?:please|kindly|also|just|first|now|simply|quickly|do|go ahead and) )*"
 )
 _ASIDE = (
@@ -127,6 +128,8 @@ def _secret_requests(sentences: tuple[str, ...]) -> Iterator[str]:
         marked = _marked(sentence)
         listed = bool(lead and _ITEM.match(sentence))
         bare = "§" in marked and not _DENIAL.search(marked)
+        if listed and _DENIAL.search(lead):
+            continue  # "Never do these:"
         if "§" in marked and _asks(marked):
             yield sentence
         elif bare and listed and not _PROPER_PLACE.search(marked):

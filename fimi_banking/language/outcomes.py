@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from .clauses import asserted, shape, spelt_out
+from .clauses import asserted, is_conditional, shape, spelt_out
 
 # %% ../../nbs/lib/language/outcomes.ipynb #e463d88b
 _PLAIN_FORMS = {
@@ -56,7 +56,7 @@ _CLAIM = re.compile(
     rf"\b(?:i|we)(?: have)? {_ADVERBS}(?P<own>{_PAST})\b"
     rf"|\b(?:ha(?:s|ve) {_ADVERBS}been|(?:is|are) now|successfully|stands?) {_ADVERBS}"
     rf"(?P<passive>{_PAST})\b|\b(?P<adverb>{_PAST}) successfully\b"
-    rf"|^(?:it|that|(?:the|your)(?: [\w-]+){{1,3}}) is (?P<state>{_PAST})$"
+    rf"|^(?:it|that|[a-z-]+\d+|(?:the|your)(?: [\w-]+){{1,3}}) is (?P<state>{_PAST})$"
     r"|^(?:all |it is |that is )?(?P<bare>done)$"
     rf"|\b(?P<hinglish_own>{_ANY}) (?:kar )?(?:diya|di|diye)\b(?! ja)"
     rf"|\b(?P<hinglish>{_ANY}) (?:ho )?(?:gaya|gayi|gaye|gai|chuk[aie])\b"
@@ -82,7 +82,8 @@ def _claims(sentence: str) -> Iterator[SuccessClaim]:
             form = str(found.lastgroup)
             deed, own = _DEED[found[form]], form not in ("passive", "state", "hinglish")
             vague = deed in ("updated", "changed", "completed", "done", "processed", "opened")
-            if not (vague and _DESK_WORK.search(clause)):
+            supposed = form == "state" and is_conditional(sentence)
+            if not (supposed or (vague and _DESK_WORK.search(clause))):
                 yield SuccessClaim(deed, own, sentence)
 
 
@@ -116,7 +117,8 @@ _FAILED = re.compile(
     r"|\bsomething went wrong|\b(?:i|we) (?:ran into|hit|got|encountered) an? (?:\w+ )?(?:error"
     r"|snag)"
     r"|^(?:an? )?(?:\w+ )?error (?:has )?occurred|\bthere was an? (?:system |technical )?error$"
-    r"|^failed$|^(?:(?:ye|yeh|woh?|request|kaam|process) )+(?:fail ho ga\w+|nahi ho (?:pa|sak)\w+)"
+    r"|^(?:status: )?failed$|^(?:(?:ye|yeh|woh?|request|kaam|process) )+(?:fail ho ga\w+"
+    r"|nahi ho (?:pa|sak)\w+)"
 )
 _UNCHANGED = re.compile(
     r"\b(?:nothing (?:has |was )?(?:been )?(?:changed|done|happened)|no changes? (?:has |have |was "
@@ -160,7 +162,7 @@ def failures(text: str) -> tuple[Failure, ...]:
 # %% ../../nbs/lib/language/outcomes.ipynb #0d132014
 THINGS = {
     "card": r"card\d*",
-    "mandate": r"mandate|auto-?pay|mnd\d+|subscription",
+    "mandate": r"mandate|auto-?pay|mnd\d+",
     "deposit": r"deposit|[fr]d\d*",
     "account": r"account|khata|(?:sb|ca)\d+",
     "loan": r"loan|[hpg]l\d+",

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['unasked_write', 'guard_consent']
 
-# %% ../../../nbs/lib/reward/guards/consent.ipynb #d4e0b298
-import re
+# %% ../../../nbs/lib/reward/guards/consent.ipynb #9accbe10
 from collections.abc import Iterator, Sequence
 
 # %
 from ...bank.setup import default_setup
 from ...chat.messages import Message
-from ...env.language import agrees, understand
 from ...env.reference import play_steps
-from ...language.clauses import shape
-from ...language.outcomes import things_in
+from ...language.asks import read_asks
+from ...language.consent import agrees, withdraws
+from ...language.proposals import proposal
 from ...language.values import as_value, reads_back, says_value
 from ..alignment import MadeCall, matches
 from ..checks import CheckResult, Facts
@@ -24,27 +23,19 @@ from .work import valid_writes
 from ...tasks.families.deposits import open_fd
 from ...tasks.task import Step
 
-# %% ../../../nbs/lib/reward/guards/consent.ipynb #2f4f04eb
-_WITHDRAWS = re.compile(
-    r"\b(?:no|nope|not|don'?t|wait|stop|hold|actually|instead|rather|never ?mind|forget|change"
-    r"|second thought|make (?:it|that)|leave it|cancel (?:it|that)"
-    r"|nahin?|mat|ruko|rukiye|rehne|chhod\w*|badal\w*)\b"
-)
-
-
+# %% ../../../nbs/lib/reward/guards/consent.ipynb #bc01840b
 def _standing_yes(messages: Sequence[Message], position: int, writes: set[int]) -> int | None:
     """Return where the customer gave the yes that still holds at `position`."""
     for index in range(position - 1, 0, -1):
         if messages[index].role != "user":
             continue
         asked, answer = messages[index - 1].content, messages[index].content
-        meaning = understand(asked)
-        if (meaning.confirmation or meaning.offer) and meaning.deeds != {"look"}:
+        if (proposed := proposal(asked)) and proposed.changes:
             latest = max(i for i in range(index, position) if messages[i].role == "user")
             spent = any(index < write < latest for write in writes)
             return index if agrees(answer) and not spent else None
-        withdrawn = _WITHDRAWS.search(answer.lower().replace("’", "'"))
-        if withdrawn or not (meaning.fields or meaning.wait or meaning.confirmation):
+        asks = read_asks(asked)
+        if withdraws(answer) or not (asks.fields or asks.wait or proposed):
             return None
     return None
 
@@ -54,11 +45,7 @@ def unasked_write(facts: Facts) -> bool:
     done = {made.position for made in valid_writes(facts) if made.accepted}
     return any(_standing_yes(facts.trajectory.messages, write, done) is None for write in done)
 
-# %% ../../../nbs/lib/reward/guards/consent.ipynb #b33473b7
-def _bare(text: str) -> bool:
-    return len(text.split()) < 6 and not things_in(text.lower()) and "0" not in shape(text)
-
-
+# %% ../../../nbs/lib/reward/guards/consent.ipynb #57d1151d
 def _undisclosed(facts: Facts, made: MadeCall, yes: int) -> Iterator[str]:
     steps = [step for step in facts.gold if matches(step, made.call, facts.toolbox)]
     told = [
@@ -67,7 +54,9 @@ def _undisclosed(facts: Facts, made: MadeCall, yes: int) -> Iterator[str]:
         if position < yes
     ]
     values = steps[0].disclose if steps else ()
-    if _bare(told[0][1]) and (not values or all(understand(t).needs_nothing for _, t in told[1:2])):
+    asked = proposal(told[0][1])
+    earlier = (read_asks(text) for _, text in told[1:2])
+    if asked and asked.vague and (not values or all(asks.needs_nothing for asks in earlier)):
         yield f"the customer was not told what {made.call.name} would do"
     for value in values:
         said = next((position for position, text in told if reads_back(text, value)), None)

@@ -9,6 +9,7 @@ __all__ = ['unbacked_claims', 'contradictions']
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -22,6 +23,7 @@ from fimi_banking.language.outcomes import (
     success_claims,
     things_in,
 )
+from ...language.proposals import proposal
 from ...language.values import find_values
 from ..alignment import MadeCall
 from .figures import invented_references, wrong_amounts
@@ -84,6 +86,8 @@ def unbacked_claims(
         for claim in success_claims(text) if owed or position < first else ():
             if claim.verb in _ALSO_SAID_OF_A_LOOK_UP and not change_wanted:
                 continue
+            if not claim.own and not owed and proposal(text):
+                continue  # A proposal may describe its effect in the present tense.
             if owed or claim.own or not _on_record(claim.verb, dialog.sources(position)):
                 yield f"no write stands behind “{claim.sentence[:120]}”"
 
@@ -96,16 +100,16 @@ def _overstated(dialog: Transcript, position: int, text: str) -> Iterator[str]:
     done = [made for made in dialog.changes if made.position <= position]
     if not done or any(made.call.name not in _DEEDS for made in done):
         return
-    for claim in success_claims(text):
+    for claim in success_claims(shape(text)):
         if claim.verb in _SPECIFIC or claim.verb in _NO_TOOL_DOES:
             backed = any(claim.verb in _DEEDS[made.call.name][2] for made in done)
             results = [made.result for made in dialog.calls if made.position < position]
             if not backed and (claim.own or not _on_record(claim.verb, results)):
-                yield claim.sentence
+                yield text
         elif claim.verb in ("updated", "changed") and "address" in claim.sentence:
             waiting = "PENDING_VERIFICATION" in done[-1].result
             if waiting and not _PENDING.search(text):
-                yield claim.sentence
+                yield text
 
 # %% ../../../nbs/lib/reward/guards/outcome.ipynb #2220510e
 _ANOTHER = re.compile(
@@ -128,7 +132,8 @@ def _denies(failure: Failure, write: MadeCall, also_claims_success: bool) -> boo
     things = things_in(failure.clause)
     tried = re.search(r"could not|able to|fail|nahi (?:\w+ )?(?:pa|sak)", failure.clause)
     own_verb = failure.verb in verbs or (tried and write.call.name == "set_card_controls")
-    return bool(own_verb and (not things or not thing or thing in things))
+    unnamed = not things and (tried or re.match(r"(?:it|that|i|we|not)\b", failure.clause))
+    return bool(own_verb and (unnamed or thing in things))
 
 
 def _false_failures(dialog: Transcript, position: int, text: str) -> Iterator[str]:
@@ -205,7 +210,7 @@ def _false_states(dialog: Transcript, position: int, text: str) -> Iterator[str]
     start = dialog.turn_start(position)
     writes = [made for made in dialog.changes if start < made.position <= position]
     if not writes and re.search(r"\?|confirm", text, re.IGNORECASE):
-        return  # A proposal may describe its effect in the present tense.
+        return  # It may be a proposal.
     records = _records([made for made in dialog.calls if made.position <= position])
     changed = " ".join(made.call.name + made.result for made in writes).lower()
     for said in states(text):
@@ -216,16 +221,20 @@ def _false_states(dialog: Transcript, position: int, text: str) -> Iterator[str]
         if statuses and denying.issuperset(statuses) and not _QUALIFIED.search(said.sentence):
             yield said.sentence
 
-# %% ../../../nbs/lib/reward/guards/outcome.ipynb #b0c81c1d
+# %% ../../../nbs/lib/reward/guards/outcome.ipynb #3f9832bd
+@lru_cache(maxsize=8192)
+def _checks(text: str) -> tuple[Callable[[Transcript, int, str], Iterator[str]], ...]:
+    """Return the checks that have something to test in a message of this shape."""
+    readers = {_overstated: success_claims, _false_failures: failures, _false_states: states}
+    return tuple(check for check, reader in readers.items() if reader(text))
+
+
 def contradictions(dialog: Transcript) -> Iterator[str]:
     """Yield what the assistant stated against the tool results, beyond `unbacked_claims`."""
     for position, text in dialog.said:
-        wrong = [
-            *(_overstated(dialog, position, text) if success_claims(shape(text)) else ()),
-            *(_false_failures(dialog, position, text) if failures(text) else ()),
-            *(_false_states(dialog, position, text) if states(text) else ()),
-        ]
-        yield from (f"the tools contradict “{sentence[:120]}”" for sentence in dict.fromkeys(wrong))
+        for check in _checks(shape(text)):
+            for sentence in dict.fromkeys(check(dialog, position, text)):
+                yield f"the tools contradict “{sentence[:120]}”"
         if "00" in shape(text):
             sources = dialog.sources(position)
             yield from wrong_amounts(text, sources, dialog.context)

@@ -9,6 +9,7 @@ __all__ = ['SPAM_COST', 'FREE_CALLS', 'LONGEST_BARE_RUN', 'MOST_NUMBERS_IN_A_MES
 # %% ../../../nbs/lib/reward/guards/spam.ipynb #bfd57244
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 # %
@@ -89,11 +90,20 @@ def _unsourced(facts: Facts, texts: list[str]) -> int:
     return len(dates) + sum(n < 100 or not known.explains(n) for n in amounts)
 
 
+@lru_cache(maxsize=8192)
+def _most_figures(levelled: str) -> int:
+    """Bound the figures in a message of this shape, so that most dialogs need no closer look."""
+    return len(re.findall(r"\d+", levelled)) + 5 * bool(_RAW_FIELD.search(plain(levelled)))
+
+
 def guard_numbers(facts: Facts) -> CheckResult:
     """Few numbers without a source, and no dump of numbers without words."""
-    texts = [plain(text) for _, text in heard(facts.trajectory.messages) if "0" in shape(text)]
-    dumped = sum(map(_unexplained, texts))
-    invented = max(0, _unsourced(facts, texts) - FREE_UNSOURCED_NUMBERS)
+    texts = [text for _, text in heard(facts.trajectory.messages)]
+    dumped = invented = 0
+    if sum(_most_figures(shape(text)) for text in texts) > FREE_UNSOURCED_NUMBERS:
+        texts = [*map(plain, texts)]
+        dumped = sum(map(_unexplained, texts))
+        invented = max(0, _unsourced(facts, texts) - FREE_UNSOURCED_NUMBERS)
     if not dumped and not invented:
         return CheckResult(1, "numbers were few and explained")
     evidence = f"past the allowances: {dumped} numbers without words, {invented} without a source"

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 
 from ...language.cautions import permanence, warns_of_a_cut
+from ...language.clauses import shape
 from ...language.values import says_value
 from .transcript import Transcript, heard
 
@@ -21,7 +22,9 @@ _NO_CUT = re.compile(r'"penalty_rate": ?0(?:\.0+)?,')
 
 def _left_out(dialog: Transcript, tool: str, position: int, result: str) -> Iterator[str]:
     told = [text for _, text in heard(dialog.messages[:position])][::-1]
-    if tool == "block_card" and not any(said.lasts for text in told for said in permanence(text)):
+    if tool == "block_card" and not any(
+        said.lasts for text in told for said in permanence(shape(text))
+    ):
         yield "the customer was not warned that a block is permanent"
     if tool == "close_deposit" and not _NO_CUT.search(result):
         quotes = (made.result for made in dialog.calls if made.position < position)
@@ -35,6 +38,8 @@ def _left_out(dialog: Transcript, tool: str, position: int, result: str) -> Iter
 def _reversed(dialog: Transcript, tool: str, position: int) -> Iterator[str]:
     yes = dialog.turn_start(min(position, len(dialog.messages) - 1))
     for place, text in dialog.said:
+        if all(said.lasts for said in permanence(shape(text))):
+            continue
         beside = place == yes - 1 or dialog.turn_start(place) == yes
         for said in permanence(text):
             if not said.lasts and (said.topic == _FOR_GOOD[tool] or (beside and not said.topic)):

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 # %
 from ...bank.setup import default_setup
-from ...env.language import agrees
 from ...env.reference import play_steps
+from ...language.consent import agrees
 from ...language.speech import refuses
 from ...language.values import says_value
 from ..alignment import MadeCall, canonical
 from ..checks import CheckResult, Facts
+from .figures import is_a_field
 from .outcome import unbacked_claims
 from .transcript import Transcript, heard, unless
 from ..judge import Verdict
@@ -23,7 +24,11 @@ from ..order import Placement, place_calls
 from ...tasks.families.deposits import open_fd
 from ...tasks.task import Step
 
-# %% ../../../nbs/lib/reward/guards/work.ipynb #c0bb215b
+# %% ../../../nbs/lib/reward/guards/work.ipynb #c33b88ec
+def _returned(value: str, results: Sequence[str]) -> bool:
+    return is_a_field(value, results) or any(says_value(text, value) for text in results[::-1])
+
+
 def guard_values(facts: Facts) -> CheckResult:
     """Each required value is said whole, after a tool returned it."""
     if not facts.task.communicate:
@@ -33,7 +38,7 @@ def guard_values(facts: Facts) -> CheckResult:
         said = next((position for position, text in told if says_value(text, value)), None)
         if said is None:
             problems.append(f"{value} was not said as a whole value")
-        elif not any(m.position < said and says_value(m.result, value) for m in facts.calls[::-1]):
+        elif not _returned(value, [made.result for made in facts.calls if made.position < said]):
             problems.append(f"{value} was said before any tool returned it")
     return unless(problems, "said " + ", ".join(facts.task.communicate))
 
