@@ -108,7 +108,8 @@ def _lapsed(profile: Profile) -> list[Arm]:
     if not study.comparisons:
         repeated = [arm for arm in repeated if arm.name not in LEFT_TO_COMPARISONS]
     planned = [Arm(base, "sft", both), *repeated, *[ceiling] * study.comparisons]
-    shared = dict(setting.split("=", 1) for setting in study.lapsed_settings)
+    named = (setting.partition("=") for setting in study.lapsed_settings)
+    shared = {"data.lapses": study.lapses, **{key: value for key, _, value in named}}
     planned += _further_seeds(repeated, study.seeds)
     return [replace(arm, settings=shared | arm.settings) for arm in planned]
 
@@ -118,7 +119,7 @@ LEFT_TO_COMPARISONS = (f"{LAPSED}rft", f"{LAPSED}dpo_control", f"{LAPSED}ceiling
 
 def arms(profile: Profile) -> list[Arm]:
     """Return the models of a profile, each after those it needs."""
-    if not profile.data.lapses:
+    if not profile.study.lapses:
         return _taught(profile)
     if not profile.study.supervised_start:
         raise InputError("data.lapses: lapses are planted in a supervised start, and there is none")

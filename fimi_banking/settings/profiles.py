@@ -85,12 +85,13 @@ Size = Annotated[str, Field(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 class StudyPlan(Frozen):
     """Which models are trained. Without a `supervised_start`, the student itself is the base.
 
-    With `data.lapses` above 0 the base is the lapsed one, trained under `lapsed_settings`, and
+    With `lapses` above 0 the base is the lapsed one, trained under `lapsed_settings`, and
     `taught` adds the arms of the faultless start. `reward` is that of the arms that reproduce
     the paper.
     """
 
     supervised_start: bool = True
+    lapses: float = Field(default=0.0, ge=0, le=5)
     taught: bool = False
     lapsed_settings: Annotated[tuple[Override, ...], BeforeValidator(_items)] = ()
     reward: RewardName = "strict"
@@ -126,7 +127,8 @@ class Profile(Frozen):
     def with_settings(self, settings: Mapping[str, Any], where: str = "settings") -> "Profile":
         """Return a copy with some settings replaced; `where` names their origin in an error.
 
-        Naming `grpo.reward` also decides `study.reward`, unless that is named too.
+        A study plants lapses and uses the paper's reward, which no stage does alone by default.
+        Naming `data.lapses` or `grpo.reward` decides it for the study as well.
         """
         known, data, named = self.flat(), self.model_dump(), set()
         for written, value in settings.items():
@@ -137,8 +139,9 @@ class Profile(Frozen):
             wanted = type(getattr(self, group)).model_fields[name].annotation
             data[group][name] = _spelled(value, wanted) if isinstance(value, str) else value
             named.add(key)
-        if "grpo.reward" in named and "study.reward" not in named:
-            data["study"]["reward"] = data["grpo"]["reward"]
+        for group, name in ("data", "lapses"), ("grpo", "reward"):
+            if f"{group}.{name}" in named and f"study.{name}" not in named:
+                data["study"][name] = data[group][name]
         try:
             return Profile.model_validate(data)
         except ValidationError as error:
