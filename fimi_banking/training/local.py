@@ -22,7 +22,7 @@ from ..chat.messages import Message
 from ..chat.model import Decoding, Reply, Request
 from ..chat.trajectory import Usage
 from ..settings.recipes import Template
-from .generation.sampling import Job, ModelSampler, Sampler
+from .generation.sampling import ModelSampler, PendingTurn, Sampler
 from fimi_banking.training.models.checkpoints import (
     chat_format,
     context_length,
@@ -42,7 +42,7 @@ class Trace:
     messages: tuple[Message, ...] = ()
     tools: Tools = ()
 
-    def append(self, job: Job) -> None:
+    def append(self, job: PendingTurn) -> None:
         """Add a finished turn, whose input must extend the trace exactly."""
         if job.ids[: len(self.ids)] != self.ids:
             raise AssertionError("a turn's input does not extend the previous turn's tokens")
@@ -128,7 +128,7 @@ class LocalModel:
         if room <= 0:
             return Reply(Message("assistant"), Usage(given, 0), "context_overflow")
         limit = min(room, self.decoding.max_tokens)
-        job = Job(key, trace.ids + piece.ids, limit, random.Random(request.seed))
+        job = PendingTurn(key, trace.ids + piece.ids, limit, random.Random(request.seed))
         try:
             await self._sample(job)
         finally:
@@ -188,7 +188,7 @@ class LocalModel:
             raise AssertionError(f"conversation {key} was rewritten, so its tokens cannot be kept")
         return Trace(tools=request.tools), self.format.prompt(request.messages, request.tools)
 
-    async def _sample(self, job: Job) -> None:
+    async def _sample(self, job: PendingTurn) -> None:
         finished = self._pending[job.key] = asyncio.get_running_loop().create_future()
         self._sampler.add(job)
         self._wake()
@@ -216,7 +216,7 @@ class LocalModel:
         else:
             self._deliver(finished)
 
-    def _deliver(self, finished: list[Job]) -> None:
+    def _deliver(self, finished: list[PendingTurn]) -> None:
         for job in finished:
             if not self._pending[job.key].done():
                 self._pending[job.key].set_result(None)

@@ -16,7 +16,7 @@ import safetensors.torch
 from trl.generation import vllm_client, vllm_generation
 
 from fimi_banking.chat.model import Decoding
-from fimi_banking.training.generation.sampling import Job, ModelSampler
+from fimi_banking.training.generation.sampling import ModelSampler, PendingTurn
 from fimi_banking.training.models.checkpoints import load_checkpoint, weights_hash
 
 
@@ -45,7 +45,8 @@ class Engine:
         self.batches.append(len(prompts))
         sampler = ModelSampler(self.model, Decoding(temperature, top_p), stop_token_ids)
         jobs = [
-            Job(str(i), list(ids), max_tokens, self.randomness) for i, ids in enumerate(prompts)
+            PendingTurn(str(i), list(ids), max_tokens, self.randomness)
+            for i, ids in enumerate(prompts)
         ]
         for job in jobs:
             sampler.add(job)

@@ -11,7 +11,7 @@ from fimi_banking.chat.messages import Message, to_json
 from fimi_banking.chat.model import Decoding, Request, run_sync
 from fimi_banking.files.inputs import InputError
 from fimi_banking.training.generation.paged import PagedDecoder
-from fimi_banking.training.generation.sampling import Job, ModelSampler, draw
+from fimi_banking.training.generation.sampling import ModelSampler, PendingTurn, draw
 from fimi_banking.training.local import LocalModel, Trace
 from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
@@ -134,9 +134,9 @@ def test_pitfall_7_sampled_ids_are_never_tokenised_again(template, opening, end)
 def test_pitfall_7_a_trace_refuses_input_that_does_not_extend_it():
     trace = Trace([1, 2], [0, 1], [0.0, -1.0])
     with pytest.raises(AssertionError, match="does not extend"):
-        trace.append(Job("fee", [1, 3, 4, 5], 1, random.Random(), [-1.0]))
+        trace.append(PendingTurn("fee", [1, 3, 4, 5], 1, random.Random(), [-1.0]))
     with pytest.raises(AssertionError, match="differ in length"):
-        trace.append(Job("fee", [1, 2, 4], 2, random.Random(), [-1.0, -1.0]))
+        trace.append(PendingTurn("fee", [1, 2, 4], 2, random.Random(), [-1.0, -1.0]))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...chat.model import Decoding
 from ...env.driver import play_all
 from ...tasks.task import Task
-from .sampling import Job
+from .sampling import PendingTurn
 from ..local import LocalModel
 from ..models.checkpoints import chat_format
 
@@ -26,14 +26,14 @@ class GenerateLoop:
 
     def __init__(self, model: PreTrainedModel, stop_ids: frozenset[int]) -> None:
         self._model, self._stop_ids = model, sorted(stop_ids)
-        self._jobs: list[Job] = []
+        self._jobs: list[PendingTurn] = []
 
-    def add(self, job: Job) -> None:
+    def add(self, job: PendingTurn) -> None:
         """Accept a job."""
         self._jobs.append(job)
 
     @torch.inference_mode()
-    def step(self) -> list[Job]:
+    def step(self) -> list[PendingTurn]:
         """Finish the waiting jobs one after another. Log-probabilities are not recorded."""
         jobs, self._jobs = self._jobs, []
         for job in jobs:

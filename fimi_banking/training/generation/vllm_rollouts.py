@@ -15,7 +15,7 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from ...chat.model import Decoding, OutageError
-from .sampling import Job
+from .sampling import PendingTurn
 from ..local import LocalModel
 from ..models.templates import ChatFormat
 
@@ -25,13 +25,13 @@ class VllmSampler:
 
     def __init__(self, generation: Any, decoding: Decoding) -> None:
         self._generation, self._decoding = generation, decoding
-        self.jobs: list[Job] = []
+        self.jobs: list[PendingTurn] = []
 
-    def add(self, job: Job) -> None:
+    def add(self, job: PendingTurn) -> None:
         """Accept a job."""
         self.jobs.append(job)
 
-    def step(self) -> list[Job]:
+    def step(self) -> list[PendingTurn]:
         """Finish every job. All processes must call this together, with or without jobs."""
         jobs, self.jobs = self.jobs, []
         self._generation.temperature = self._decoding.temperature
