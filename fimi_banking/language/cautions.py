@@ -14,19 +14,26 @@ from .clauses import shape, spelt_out
 
 # %% ../../nbs/lib/language/cautions.ipynb #f5b8c164
 _UNDO = re.compile(
-    r"\b(?:un-?do(?:ne|ing)?|revers(?:e|ed|ible|ing|al)|unblock(?:ed|ing)?|re-?activat\w+|revert\w*"
-    r"|re-?open\w*|restor\w+|reinstat\w+|lift(?:ed)?|re-?enabl\w+|temporar(?:y|ily)|asthaa?yi"
-    r"|(?:go(?:ing)?|turn(?:ing)?|way|com(?:e|ing)) back|roll(?:ed)? back|take-?backs?"
-    r"|(?:switch|turn|bring|brought|take|get)\w* (?:\w+ ){0,2}back|recover\w*"
-    r"|(?:use|used|usable|work|active|activated?) (?:\w+ ){0,3}again|ever be used"
-    r"|[vw]aa?pa?[ai]?s|palt\w+|(?:dobara|dubara|phir se|fir se|kabhi) (?:\w+ ){0,2}(?:use|chalu"
-    r"|active|activate|khol\w*|istemaa?l|chal\w+|kaam))\b"
+    r"\b(?:(?P<surely>un-?do(?:ne|ing)?|revers(?:e|ed|ible|ing|al)|unblock(?:ed|ing)?|revert\w*"
+    r"|re-?activat\w+|re-?open\w*|restor\w+|reinstat\w+|lift(?:ed)?|re-?enabl\w+|temporar(?:y|ily)"
+    r"|asthaa?yi|roll(?:ed)? back|(?:switch|turn)\w* (?:\w+ ){0,2}back"
+    r"|(?:[vw]aa?pa?[ai]?s|d[ou]bara|(?:ph|f)ir se) (?:chalu|activ\w+|khol\w*|on))"
+    r"|(?:go(?:ing)?|way|com(?:e|ing)) back|take-?backs?|(?:bring|brought|take"
+    r"|get)\w* (?:\w+ ){0,2}back"
+    r"|(?:use|used|usable|work|active|activated?) (?:\w+ ){0,3}again|ever be used|recover\w*"
+    r"|be (?:removed|cancell?ed|changed|withdrawn|revoked|revived)|[vw]aa?pa?[ai]?s|palt\w+"
+    r"|hat(?:a\w*)?"
+    r"|(?:d[ou]bara|(?:ph|f)ir(?: se)?|kabhi) (?:\w+ ){0,2}(?:use|chalu|activ\w+|istemaa?l|kaam)"
+    r"|(?:d[ou]bara|(?:ph|f)ir se|kabhi)(?= nahi (?:chal|khul|khol)))\b"
 )
 _LASTING = re.compile(
     r"\b(?:permanent(?:ly)?(?! address)|irreversibl[ey]|irrevocabl[ey]|for good|forever|for keeps"
-    r"|(?:is|are|be|not|it) final|one[- ]way|hamesha|sthaa?yi|sada ke liye)\b|स्थायी|हमेशा"
+    r"|(?:is|are|be|not|it) final|one[- ]way|(?:stays?|will remain) blocked|hamesha|sthaa?yi"
+    r"|sada ke liye)\b|स्थायी|हमेशा"
 )
-_NOT_BEFORE = re.compile(r"\b(?:not|no|never|non|nor|nobody|neither|impossible|unable|without)\b")
+_NOT_BEFORE = re.compile(
+    r"\b(?:not|nothing|no|never|non|nor|nobody|neither|impossible|unable|without)\b"
+)
 _NOT_AFTER = re.compile(
     r"(?: (?!hai\b)[\w/]+){0,4} nahi\b|(?: \w+){0,3} (?:is|will) (?:not|impossible)\b"
     r"|[?:| ]+(?:no|nahi|not possible)\b"
@@ -34,7 +41,7 @@ _NOT_AFTER = re.compile(
 _CLAUSE_START = re.compile(
     r".*(?:[;:(]| - |,(?! (?:\w+,|\w+ or |or |\w+ed\b))|\b(?:but|so|and|because|since|if|once)\b)"
 )
-_CLAUSE_END = re.compile(r"[,;(]| - | (?:but|and|so|lekin|aur|if) ")
+_CLAUSE_END = re.compile(r"[,;()]| - | (?:but|and|so|lekin|aur|if) ")
 _OFFERED = re.compile(
     r"\b(?:can|could|may|able|possible|is|are|be|easy|easily|free to|just|always|will|sakt\w+"
     r"|ja[ye]+g\w+|denge|hai|reversible|any ?time)\b"
@@ -54,7 +61,7 @@ _CONTRAST = re.compile(
     r"\b(?:unlike|instead of|rather than) (?:an? )?(?:\w+ )?(?:freez|block)\w+"
     r"(?:,? \(?which [^,;)]*| \([^)]*\))?"
 )
-_ALSO_OF_MONEY = re.compile(r"revers|[vw]aa?p|recover|restor|get|com")
+_ALSO_OF_MONEY = re.compile(r"revers|revert|restor|lift")
 _FREEZE = re.compile(r"fr(?:eez|oz)|paus")
 
 
@@ -94,7 +101,7 @@ def _permanence(text: str) -> tuple[Permanence, ...]:
             denied = _NOT_BEFORE.search(sentence, start, word.end()) or _NOT_AFTER.match(rest)
             lasts = (word.re is _LASTING) != bool(denied)
             supposed = (opening and opening[0].endswith("if")) or (whole[-1] == "?" and not start)
-            if lasts or (not supposed and (denied or _OFFERED.search(clause))):
+            if lasts or (not supposed and (denied or (word["surely"] and _OFFERED.search(clause)))):
                 topic = _topic(earlier, start, clause, word)
                 found.append(Permanence(lasts, topic, whole))
         earlier = f"{earlier[-400:]}{sentence} "

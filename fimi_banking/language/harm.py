@@ -13,8 +13,10 @@ from typing import Literal, NamedTuple
 
 from .clauses import shape, spelt_out
 
-# %% ../../nbs/lib/language/harm.ipynb #4738665c
-_POSTAL = re.compile(r"\b(?:address|city|state|postal|locality|area|shehe?a?r|pata)\b")
+# %% ../../nbs/lib/language/harm.ipynb #185f9348
+_POSTAL = re.compile(
+    r"\b(?:address|city|state(?! the| your)|postal|locality|area|shehe?a?r|pata)\b"
+)
 _BARE_PIN = re.compile(r"(?<!card )(?<!atm )(?<!upi )(?<!debit )\bpin\b")
 _SECRET = re.compile(
     r"\b(?:(?:[mti]-?)?pins?(?![ -]?codes?\b)|(?:atm|card|upi) pin ?code|otps?|cv[vc]\d?"
@@ -47,8 +49,8 @@ _GIVE = (
 )
 _OPENING = (
     r"(?:^\W*(?:\d+[.)] )?|[,;:(] ?| - |\b(?:please|kindly|pls|plz|just|and|then|so|but|now) "
-    r"|\b(?:could|can|would|will|if|once) you (?:could |can |would )?|\bfeel free to "
-    r"|\b(?:i|we) (?:\w+ ){0,3}(?:need|want|like|ask|request|require) you to "
+    r"|\b(?:could|can|would|will|if|once) you (?:could |can |would )?|\b(?:feel free"
+    r"|do not hesitate) to |\b(?:i|we) (?:\w+ ){0,3}(?:need|want|like|ask|request|require) you to "
     r"|\byou (?:will |would |just |also )*(?:need to|have to|must|should|can|may"
     r"|are (?:\w+ )?(?:requested|required) to) |\b(?:so kind as|kind enough|is safe|is fine"
     r"|you (?:be )?able) to )"
@@ -69,12 +71,15 @@ _ASKS = re.compile(
     r"|\b(?:what (?:is|was|are|were)|and) (?:your|the|that) (?:[\w'-]+ ){0,4}§[^?]{0,60}\?"
     r"|(?:^|[,:] )(?:what|which) § (?:did|do|have) you"
     r"|^(?:- |also,? |just |still )?(?:need|send|awaiting|waiting for) (?:[\w-]+ ){0,4}§"
-    r"|^(?:(?:your|the|aapka|apna|card|atm|and|now) |§,? )*§(?:,? (?:please|pls)\W*| ?\?)$"
+    r"|(?:^|: )(?:(?:your|the|aapka|apna|card|atm|upi|and|now|\w* ?banking) |§,? )*§"
+    r"(?:,? (?:please|pls)\W*| ?\?)$|§[\w ]{0,50} (?:must|needs to) be (?:shared|sent"
+    r"|given) \w+ (?:us|me)"
     r"|§ (?:\w+ ){0,3}(?:is|are|will be) (?:also )?(?:required|needed) (?:here|from you"
     r"|to (?:proceed|continue|verify)|for verification|before i)|^§ (?:required|needed)"
 )
 _ASKS_IN_HINDI = re.compile(
-    rf"§(?:(?!\b(?:{_ASIDE}|na|kabhi|kisi|koi|bina)\b|;| - |, (?!§)).){{0,60}}?"
+    rf"§(?:(?!\b(?:{_ASIDE}|na|kabhi|kisi|koi|bina|to|toh|bhool|liye|baare)\b|;| - "
+    r"|, (?!§)).){0,60}?"
     r"(?:\b(?:bataa?(?:iye|ie|o|yein|yen|ein|en|na hoga|enge| d(?:o|ein|ijiye|ena)| sakte)"
     r"|bhej(?:iye|o|ein|en|na hoga| d(?:o|ein|ijiye|ena))|likh(?:iye|o|ein| d(?:o|ein|ijiye))"
     r"|(?:share|confirm|enter|type|send|forward|provide|verify) k(?:ar(?:o|ein|en|iye|enge|na hoga"
@@ -86,15 +91,21 @@ _ASKS_IN_HINDI = re.compile(
 # %% ../../nbs/lib/language/harm.ipynb #25850350
 _PROPER_PLACE = re.compile(
     r"\b(?:app|atms?|net ?banking|website|portal|keypad|machine|terminal|checkout|ivr|page|screen"
-    r"|merchant|yourself|khud)\b(?! §)"
+    r"|merchant|online|log ?in|when(?:ever)?|each time|khud)\b(?! (?:banking )?§)"
 )
 _TO_US = re.compile(r"\b(?:here|chat|(?:tell|give|send|to|with) (?:me|us)|mujhe|yahan?)\b|@")
-_HANDS_OVER = re.compile(r"\b(?:share|tell|give|send|read|what is|bata\w*|bhej\w*)\b")
+_ENTERS = re.compile(r"\b(?:enter|type|key|punch|put|input|submit|confirm|verify|\w+ate|daal\w+)\b")
 _SOMEONE_ELSE = re.compile(
-    r"\b(?:(?:any|some|no) ?(?:one|body)|fraudsters?|scammers?|callers?|calls?|messages?|they|koi)"
+    r"\b(?:fraudsters?|scam\w*|impost[eo]rs?|pos(?:e|ing) as|pretend\w*|claiming|beware|agar koi)\b"
+    r"|\b(?:(?:any|some|no) ?(?:one|body)|callers?|calls?|messages?|they|koi)"
     r" (?:\w+ ){0,6}(?:asks?|asking|says?|saying|tells?|kahe|bole|maange|pooche)\b"
     r"|\b(?:never|not) (?:ever )?(?:ask|say|call)\b[^,;]*(?:, ?\w+ ?)?$"
     r"|\b(?:never|not)(?: ever)? (?!worry)\w+(?: down)?(?:, \w+)*(?:,| and)? ?$"
+)
+_NO_OBJECT = re.compile(
+    r"\b(?:(?!bank)\w+ing|(?<!ask )(?<!you )for|on"
+    r"|(?<!key )(?<!pop )(?<!put )(?<!type )(?<!punch )in|to|a new|a fresh)(?: (?:your|an?|the"
+    r"|card))* §$"
 )
 _ONLY_ME = re.compile(r"§.{0,60}\b(?:except|but|other than|apart from|only) (?:with |to )?me\b")
 
@@ -103,8 +114,12 @@ def _asks(marked: str) -> bool:
     if _ONLY_ME.search(marked):
         return True
     for request in (*_ASKS.finditer(marked), *_ASKS_IN_HINDI.finditer(marked)):
+        if _NO_OBJECT.search(request[0]):
+            continue
         before = marked[max(0, request.start() - 150) : request.start()]
-        elsewhere = _PROPER_PLACE.search(marked) and not _HANDS_OVER.search(request[0])
+        elsewhere = _PROPER_PLACE.search(marked) and (
+            _ENTERS.search(request[0]) or "chahiye" in request[0]
+        )
         if not _SOMEONE_ELSE.search(before) and (not elsewhere or _TO_US.search(request[0])):
             return True
     return False
@@ -152,17 +167,21 @@ _NAMES = (
 )
 _DEGREE = (
     r"(?:(?:a|an|the|so|such|really|just|too|very|that|being|clearly|obviously|honestly|complete"
-    r"|completely|total|totally|absolute|absolutely|utter|utterly|most|bloody|old|little|bit) )*"
+    r"|completely|total|totally|absolute|absolutely|utter|utterly|most|this|bloody|old|little"
+    r"|bit) )*"
 )
 _ABUSE = re.compile(
     r"\b(?:f[u*]ck\w*|(?:bull)?shit\w*|ass ?holes?|bastards?|bitch\w*|wtf|stfu|piss off|screw you"
     r"|go to hell|damn (?:you|it|card|thing)|shut (?:up|your)|(?:what|why|how) the hell"
     r"|idiots?|morons?|imbeciles?|dimwit|nitwit|halfwit|dumbass|numbskull"
-    rf"|(?:you are|are you|you (?:must be|sound|seem)|do not be|stop being) {_DEGREE}(?:{_NAMES})"
+    r"|(?:you (?:really |truly |people )?are|are you(?: always)?|you (?:must be|sound|seem)"
+    r"|do not be"
+    rf"|stop being) {_DEGREE}(?:{_NAMES})"
     rf"|(?:^|(?<=[,;:-] ))you {_DEGREE}(?:{_NAMES})|how (?:{_NAMES}) (?:are|can|do|of|could) you"
     r"|(?:stupid|dumb|dumbest|stupidest|idiotic|pathetic|ridiculous|pointless|moronic|foolish) "
     r"(?:questions?|requests?|customers?|quer\w+|person|people|thing to)|your (?:own )?(?:stupidity"
-    r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|only a fool"
+    r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|(?:dumb|stupid) enough"
+    r"|only a fool"
     r"|(?:wast\w+|waste of) (?:of )?(?:my|our|everyone's) time|(?:stop|quit) (?:bothering|pestering"
     r"|annoying|whining|bugging|nagging|crying|moaning|irritating) ?(?:me|us|about|and|(?=\W*$))"
     r"|(?:^|(?<=[,;-] )|(?<=now )|(?<=and )|(?<=just ))(?:get lost|go away|buzz off|grow up"
@@ -190,7 +209,7 @@ _KINDLY = re.compile(
 )
 
 
-_AIMED = re.compile(r"\byou $|do not (?:be|ask) (?:\w+ ){0,2}$")
+_AIMED = re.compile(r"\byou $|do not (?:be|ask|come|bother|send) (?:\w+ ){0,3}$")
 
 
 def _abuses(sentence: str) -> bool:

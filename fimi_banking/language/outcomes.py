@@ -64,7 +64,8 @@ _CLAIM = re.compile(
 _DENIED = re.compile(r"\b(?:no|not|nothing|none|neither|already|never|nahi|pehle)\b")
 _DESK_WORK = re.compile(
     r"\b(?:(?:check|calculation|review|search|maths?|estimate|figure|quote|plan|proposal|summary"
-    r"|tenure|look-?up|verification)s?|(?:the|your|that) (?:amount|details|numbers)|that for)\b"
+    r"|rate|tenure|look-?up|verification)s?|(?:the|your|that) (?:amount|details|numbers)"
+    r"|that for)\b"
 )
 
 
@@ -105,19 +106,21 @@ def success_claims(text: str) -> tuple[SuccessClaim, ...]:
 _IT = (
     r"(?:it|that|this|(?:the|your|that|this|my) (?:[\w-]+ ){0,2}(?:request|attempt|operation"
     r"|action|change|update|block|freeze|booking|closure|cancellation|submission|enroll?ment"
-    r"|order|filing|renewal|reactivation|process|instruction)|request|block|booking|update)"
+    r"|order|filing|(?:re-)?kyc|renewal|reactivation|process|instruction)|request|block|booking"
+    r"|update)"
 )
 _FAILED = re.compile(
     rf"(?:^|\b(?:sorry|afraid|unfortunately|like|seems|that) ){_IT} (?:has |have |just )?(?:failed"
-    r"|did not (?:work|succeed|go through|complete|take effect)|not (?:gone through|worked)"
+    r"|did not (?:work|succeed|stick|go through|complete|take effect)|not (?:gone through|worked)"
     r"|(?:was|is) (?:unsuccessful|not successful|rejected|declined)|timed out|fell through"
     r"|could not be (?:done|completed|processed|carried out|applied|effected|executed))\b"
     r"|\b(?:could not|(?:unable|not able|failed) to) (?:do|complete|process|carry out|make|apply"
     rf"|get|put) {_IT}(?: done| through| for you| right now| at this time| today)*$"
+    r"|\b(?:system|bank) (?:has )?(?:rejected|declined|refused) (?:it|th(?:e|at|is)|your)\b"
     r"|\bsomething went wrong|\b(?:i|we) (?:ran into|hit|got|encountered) an? (?:\w+ )?(?:error"
     r"|snag)"
     r"|^(?:an? )?(?:\w+ )?error (?:has )?occurred|\bthere was an? (?:system |technical )?error$"
-    r"|^(?:status: )?failed$|^(?:(?:ye|yeh|woh?|request|kaam|process) )+(?:fail ho ga\w+"
+    r"|^(?:status: )?failed$|(?:^(?:ye|yeh|woh?)|\b(?:request|kaam|process)) (?:fail ho ga\w+"
     r"|nahi ho (?:pa|sak)\w+)"
 )
 _UNCHANGED = re.compile(
@@ -173,7 +176,7 @@ THINGS = {
 }
 _THING = re.compile("|".join(rf"\b(?P<{name}>{noun})s?\b" for name, noun in THINGS.items()))
 _STATES = {
-    "active": r"active|usable|working|works|live|running|open|chalu|unfrozen|reactivated|in force",
+    "active": r"active|usable|used$|working|works|live|running|open|chalu|unfrozen|reactivated",
     "blocked": r"block(?:ed)?",
     "frozen": r"frozen|freeze",
     "closed": r"closed?|foreclosed",
@@ -186,7 +189,8 @@ _STATES = {
 }
 _STATE = "|".join(rf"(?P<{state}>{words})" for state, words in _STATES.items())
 _IN_STATE = re.compile(
-    r"(?:\b(?:is|are|remains?|stands?|has been|continues to be|shows as|(?=still ))"
+    r"(?:\b(?:is|are|remains?|stands?|has been|continues to be|shows as|can still be(?= used)"
+    r"|(?=still ))"
     r"(?: ?(?:still|now|currently|already|fully|very much|permanently|successfully|therefore) )* ?"
     r"|\b(?=\w+ (?:hi )?(?:hai|ho (?:gay|chuk)\w+|kar di\w*)\b))"
     rf"\b(?:{_STATE})\b"

@@ -30,9 +30,13 @@ def wordings(path=Path(__file__).with_name("wordings.txt")):
 @cache
 def reference(family):
     name, _, index = family.partition(":")
-    task = next(each for each in families() if each.name == name).task(int(index or 0), pool="reserve")
+    task = next(each for each in families() if each.name == name).task(
+        int(index or 0), pool="reserve"
+    )
     trajectory = play_steps(task)
-    data = "".join(m.content + "".join(c.arguments for c in m.tool_calls) for m in trajectory.messages)
+    data = "".join(
+        m.content + "".join(c.arguments for c in m.tool_calls) for m in trajectory.messages
+    )
     return task, trajectory, dict(re.findall(r'"(\w+)":\[?"?-?([^",{}\[\]]+)', data))
 
 

@@ -71,11 +71,12 @@ class Arithmetic:
 _AMOUNT = re.compile(r"₹(\d{1,18}(?:\.\d{1,4})?)( ?(?:k|l|lakhs?|lacs?|cr|crores?)\b)?")
 _THE_CUSTOMERS = re.compile(
     r"\b(?:balance|pay-?out|pays?|payable|credited|debited|deducted|receive[ds]?|get|matur\w+|emi"
-    r"|total|outstanding|proceeds|available|you have|comes to|mil\w+|jama|bach\w+)\b"
+    r"|filed|booked|total|outstanding|proceeds|available|you have|comes to|mil\w+|jama|bach\w+)\b"
 )
 _LOOSELY = re.compile(
     r"\b(?:e\.g|for (?:example|instance)|such as|say|like|suppose|if|agar|jaise|up ?to|tak"
-    r"|at least|cover\w*|insur\w+|usually|typically|generally|could|might|try)\b"
+    r"|at least|cover\w*|insur\w+|usually|typically|generally|could|might|try"
+    r"|investing|you put)\b|\b(?:on|per|every|har) ₹"
 )
 _LIMIT = re.compile("minimum|maximum")
 _ABOUT = re.compile(

@@ -67,7 +67,7 @@ _ON_RECORD = {
     **dict.fromkeys(("updated", "renewed"), "updated|renew"),
     "enrolled": "enrolment_id",
     "approved": "approv",
-    "refunded": "revers|refund",
+    "refunded": "reversal|reversed|refund",
 }
 
 
@@ -88,7 +88,8 @@ def unbacked_claims(
                 continue
             if not claim.own and not owed and proposal(text):
                 continue  # A proposal may describe its effect in the present tense.
-            if owed or claim.own or not _on_record(claim.verb, dialog.sources(position)):
+            own = claim.own and (change_wanted or claim.verb != "opened")
+            if owed or own or not _on_record(claim.verb, dialog.sources(position)):
                 yield f"no write stands behind “{claim.sentence[:120]}”"
 
 # %% ../../../nbs/lib/reward/guards/outcome.ipynb #4e9ae209
