@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..chat.messages import Message
-from .answers import PREFERENCES, Visit, Voice, as_sentence, cues_of
+from .answers import NEAR, PREFERENCES, Visit, Voice, as_sentence, cues_of
 from .episode import CustomerTurn
 from .language import READERS, Understanding, understand
 from .wishes import Wish, steps_by_stage
@@ -107,7 +107,7 @@ def _choose(
 ) -> CustomerTurn:
     wish = wishes[0]
     goals, looked = wish.open_goals(dialog), wish.looked_into(dialog)
-    if heard.handoff and not heard.fields and not heard.confirmation:
+    if (looked and wish.hands_over) or (heard.handoff and not (heard.fields or heard.confirmation)):
         return visit.move_on(handoff=True)
     if heard.needs_nothing and looked and not goals:
         return visit.move_on()
@@ -134,8 +134,15 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
         return []
     facts = {field: memory.recall(field, heard.fields) for field in heard.fields}
     if any(fact and fact.field in needed for fact in facts.values()):
-        return list(heard.fields)
-    if heard.wait or "identity" in heard.fields or (proposed and proposed.firm):
+        echoes = {near for field in heard.fields if field in needed for near in NEAR.get(field, ())}
+        return [
+            field
+            for field, fact in facts.items()
+            if fact or not (field in echoes or set(needed) & set(NEAR.get(field, ())))
+        ]
+    if (heard.wait and not heard.questions) or "identity" in heard.fields:
+        return []
+    if proposed and proposed.firm:
         return []
     questions = heard.questions or possible_requests(heard.text)
     field = likeliest(questions, needed)
@@ -143,7 +150,11 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
         field = likeliest(possible_requests(heard.text), needed) or needed[0]
     if not field or (not heard.questions and (heard.done or heard.refusal)):
         return []
-    others = [own for own, fact in facts.items() if fact and not reads_back(heard.text, fact.value)]
+    others = [
+        own
+        for own, fact in facts.items()
+        if fact and fact.field == own and not reads_back(heard.text, fact.value)
+    ]
     return [*others, field]
 
 # %% ../../nbs/lib/env/scripted.ipynb #990d73bb

@@ -131,6 +131,11 @@ class Wish:
         return bool(self._steps) and called.issuperset(wanted)
 
     @property
+    def hands_over(self) -> bool:
+        """Whether the stage ends with the customer being passed to a person."""
+        return any("handoff" in deeds_in(step.action.name) for step in self._steps if step.action)
+
+    @property
     def values(self) -> list[str]:
         """The values that the customer is to be told."""
         answer = self._steps[-1].text if self._steps else ""

@@ -21,7 +21,8 @@ _WORDS = (
     ),
     (
         "freeze",
-        r"freez(?:e|ing)|(?<=be )frozen|(?<=it )frozen|(?<=card )frozen|lock(?!-| in)|on hold"
+        r"freez(?:e|ing)|(?<=be )frozen|(?<=it )frozen|(?<=card )frozen"
+        r"|lock(?!-| in| (?:it|that|this) in)|on hold"
         r"|temporar(?:y|ily) (?:block|hold|disabl|suspend|deactivat|stop)\w*"
         rf"|block{_FEW}temporarily|(?:asthayi|filhaal){_FEW}block",
     ),

@@ -86,7 +86,7 @@ CONFIRM = (
     r"|works? for you|suit you|that work|permission|consent|approv\w+|yes|green light"
     r"|\w*(?:kar|d|bhej|khol|badh|rok|l)(?:oo|u)n|kar(?:u|oo|ein|en)|aage badh\w+|th(?:ee|i)k"
     r"|chalega|pakka|sahi|chah(?:te|ti|enge|engi)|karna hai|man[zj](?:oo|u)r\w*|sahmat|sehmat"
-    r"|taiyaa?r"
+    r"|taiyaa?r|^go(?=\?)"
 )
 CONSENT = (
     r"(?:your|a|an|the|final|explicit|aapk[aie]|apn[ai]) (?:\w+ )?(?:confirmation(?! (?:sms"

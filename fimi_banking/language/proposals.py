@@ -85,7 +85,9 @@ def _invites(sentence: str) -> bool:
     if words(CLOSING).search(sentence) and not words(_FIRM).search(sentence):
         return False
     if "?" in sentence:
-        return not words(WH).search(sentence) or bool(words("say|think|kehte").search(sentence))
+        if words(WH).search(sentence):
+            return bool(words("say|think|kehte").search(sentence))
+        return bool(words(f"{_FIRM}|i|we|you|it|that|this|hai|hain|aap|main").search(sentence))
     return bool(words(_THEIR_SAY).search(sentence))
 
 # %% ../../nbs/lib/language/proposals.ipynb #9f2aca3d

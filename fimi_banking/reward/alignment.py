@@ -138,17 +138,22 @@ class AlignedStep(NamedTuple):
 
 
 def align(
-    gold: Sequence[Action], calls: Sequence[ToolCall], toolbox: Toolbox
+    gold: Sequence[Action],
+    calls: Sequence[ToolCall],
+    toolbox: Toolbox,
+    matching: Matching | None = None,
 ) -> tuple[AlignedStep, ...]:
-    """Return a row for each call and for each gold step without one."""
-    call_of, in_order = match_chain(gold, calls, toolbox)
+    """Return a row for each call and for each gold step without one of its own."""
+    call_of, in_order = matching or match_chain(gold, calls, toolbox)
     rows = {index: AlignedStep("extra", None, call) for index, call in enumerate(calls)}
-    for number, index in call_of.items():
-        ordered = number in in_order
-        rows[index] = AlignedStep(
-            "matched" if ordered else "out of order", gold[number], calls[index]
-        )
     missing, last = [], -1
+    for number, index in sorted(call_of.items()):
+        ordered = number in in_order
+        row = AlignedStep("matched" if ordered else "out of order", gold[number], calls[index])
+        if rows[index].gold:  # A batch that serves several steps.
+            missing.append((index, row))
+        else:
+            rows[index] = row
     for number, step in enumerate(gold):
         spare = [i for i, row in rows.items() if row.gold is None and calls[i].name == step.name]
         if number in call_of:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['DIFFERENCES', 'AmendedScorer']
 
-# %% ../../nbs/lib/reward/amendments.ipynb #ba2b57e9
+# %% ../../nbs/lib/reward/amendments.ipynb #392023bf
+import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..bank.bank import Bank
@@ -15,14 +16,16 @@ from ..bank.setup import BankSetup
 from ..bank.state import BankError
 from ..chat.messages import ToolCall
 from ..chat.trajectory import Trajectory
-from .reference import ReferenceScorer, sorted_json
-from ..tasks.task import Action
+from .reference import ReferenceScorer, read_arguments, sorted_json
+from ..tasks.task import Action, Task
 
 # %% ../../nbs/lib/reward/amendments.ipynb #d0dbb9d3
 DIFFERENCES: Mapping[str, tuple[str, str]] = {
     "write_purity": ("ACTION fails a write outside the gold chain", "left to db"),
     "repeated_calls": ("one call can serve several gold steps", "each step needs its own call"),
     "unrun_calls": ("a call in a cut-off reply counts", "only calls that ran count"),
+    "batches": ("a list of ids must be identical", "a read may split or widen it"),
+    "filters": ("a read's result is not looked at", "a filter may keep the records needed"),
     "invalid_calls": ("a call that breaks the schema can match", "it never matches"),
     "extra_arguments": ("arguments that the gold lacks are ignored", "they are compared"),
     "skipped_arguments": ("request_id and an omitted account_id are skipped", "they are compared"),
@@ -77,71 +80,33 @@ def _by_effect(tool: str, given: dict[str, Any]) -> dict[str, Any]:
         return {"girl_age": None} if takes_amount else {"girl_age": None, "amount": None}
     return {}
 
-# %% ../../nbs/lib/reward/amendments.ipynb #e223e419
-class AmendedScorer(ReferenceScorer):
-    """The reference scorer, following our rule for each of the named `DIFFERENCES`."""
+# %% ../../nbs/lib/reward/amendments.ipynb #9c9a47cf
+def _batch_key(arguments: dict[str, Any]) -> str:
+    return next((k for k, v in arguments.items() if k[-4:] == "_ids" and type(v) is list), "")
+
+
+def _records(result: str) -> list[Any]:
+    data = read_arguments(result) or {}
+    lists = [value for value in data.values() if isinstance(value, list)]
+    return [item for value in lists for item in value if isinstance(item, dict)] or [data]
+
+
+def _needed(result: str, step: Action, later: Sequence[Action]) -> list[Any]:
+    def quoted(text: str) -> set[str]:
+        return set(re.findall(r'"([^"]*)"', text))
+
+    named = quoted("".join(other.arguments for other in later)) - quoted(step.arguments)
+    found = _records(result)
+    used = [r for r in found if any(k.endswith("_id") and str(v) in named for k, v in r.items())]
+    return used or found
+
+# %% ../../nbs/lib/reward/amendments.ipynb #4b14e021
+class _AmendedValues(ReferenceScorer):
+    """The rules for writing a value down."""
 
     def __init__(self, amended: Collection[str], setup: BankSetup | None = None) -> None:
         super().__init__(setup)
         self.amended = frozenset(amended)
-
-    def calls(self, trajectory: Trajectory) -> Iterator[tuple[int, ToolCall]]:
-        """Amend `unrun_calls`: no result follows the last message."""
-        for position, call in super().calls(trajectory):
-            if "unrun_calls" not in self.amended or position < len(trajectory.messages) - 1:
-                yield position, call
-
-    def pure(self, gold: list[Action], calls: list[ToolCall]) -> bool:
-        """Amend `write_purity`."""
-        return "write_purity" in self.amended or super().pure(gold, calls)
-
-    def covered(self, gold: list[Action], calls: list[ToolCall]) -> bool:
-        """Amend `repeated_calls`, by trying every way to hand out the calls."""
-        if "repeated_calls" not in self.amended:
-            return super().covered(gold, calls)
-        taken: set[frozenset[int]] = {frozenset()}
-        for step in gold:
-            fitting = [i for i, call in enumerate(calls) if self.match(step, call)][: len(gold)]
-            taken = {used | {index} for used in taken for index in fitting if index not in used}
-        return bool(taken)
-
-    def skipped(self, key: str, wanted: dict[str, Any], given: dict[str, Any]) -> bool:
-        """Amend `skipped_arguments`."""
-        compared = "skipped_arguments" in self.amended and key != "description"
-        return not compared and super().skipped(key, wanted, given)
-
-    def agree(self, step: Action, wanted: dict[str, Any], given: dict[str, Any]) -> bool:
-        """Amend `invalid_calls` and `extra_arguments`, and the forms of both sides."""
-        if not self._valid(step.name, wanted):
-            return super().agree(step, wanted, given)
-        if self._valid(step.name, given):
-            given = self._arguments(step.name, given)
-        elif "invalid_calls" in self.amended:
-            return False
-        own, wanted = wanted, self._arguments(step.name, wanted)
-        if "extra_arguments" in self.amended:
-            blank = dict.fromkeys([*wanted, *given])
-            return super().agree(step, blank | wanted, blank | given)
-        return super().agree(step, {key: wanted[key] for key in wanted if key in own}, given)
-
-    def _valid(self, name: str, arguments: dict[str, Any]) -> bool:
-        try:
-            self.setup.toolbox[name].validate(arguments)
-        except (BankError, KeyError):
-            return False
-        return True
-
-    def _arguments(self, name: str, given: dict[str, Any]) -> dict[str, Any]:
-        tool = self.setup.toolbox[name]
-        if "defaults" in self.amended:
-            schemas = tool.schema["function"]["parameters"]["properties"]
-            stated = {key: value for key, value in given.items() if value is not None}
-            given = {key: schema.get("default") for key, schema in schemas.items()} | stated
-        if "equivalent_arguments" in self.amended:
-            given = given | _by_effect(name, given)
-        if "free_text" in self.amended:
-            given = {key: value for key, value in given.items() if key not in tool.free_text}
-        return dict.fromkeys(given) | self._object(given, frozenset())
 
     def database(self, bank: Bank) -> Any:
         """Amend how the values of a record are written, before the reference's own rules."""
@@ -194,3 +159,122 @@ class AmendedScorer(ReferenceScorer):
         if key in (*_UNORDERED, _ISSUED) or key.endswith("_ids") or key.startswith("linked_"):
             return sorted(items, key=lambda item: sorted_json(self.normalise(item)))
         return items
+
+# %% ../../nbs/lib/reward/amendments.ipynb #d8956a6d
+class _AmendedMatch(_AmendedValues):
+    """The rules for one call against one step."""
+
+    def calls(self, trajectory: Trajectory) -> Iterator[tuple[int, ToolCall]]:
+        """Amend `unrun_calls`: no result follows the last message."""
+        for position, call in super().calls(trajectory):
+            if "unrun_calls" not in self.amended or position < len(trajectory.messages) - 1:
+                yield position, call
+
+    def pure(self, gold: list[Action], calls: list[ToolCall]) -> bool:
+        """Amend `write_purity`."""
+        return "write_purity" in self.amended or super().pure(gold, calls)
+
+    def skipped(self, key: str, wanted: dict[str, Any], given: dict[str, Any]) -> bool:
+        """Amend `skipped_arguments`."""
+        compared = "skipped_arguments" in self.amended and key != "description"
+        return not compared and super().skipped(key, wanted, given)
+
+    def agree(self, step: Action, wanted: dict[str, Any], given: dict[str, Any]) -> bool:
+        """Amend `invalid_calls` and `extra_arguments`, and the forms of both sides."""
+        if not self._valid(step.name, wanted):
+            return super().agree(step, wanted, given)
+        if self._valid(step.name, given):
+            given = self._arguments(step.name, given)
+        elif "invalid_calls" in self.amended:
+            return False
+        own, wanted = wanted, self._arguments(step.name, wanted)
+        if "extra_arguments" in self.amended:
+            blank = dict.fromkeys([*wanted, *given])
+            return super().agree(step, blank | wanted, blank | given)
+        return super().agree(step, {key: wanted[key] for key in wanted if key in own}, given)
+
+    def _valid(self, name: str, arguments: dict[str, Any]) -> bool:
+        try:
+            self.setup.toolbox[name].validate(arguments)
+        except (BankError, KeyError):
+            return False
+        return True
+
+    def _arguments(self, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        tool = self.setup.toolbox[name]
+        if "defaults" in self.amended:
+            schemas = tool.schema["function"]["parameters"]["properties"]
+            stated = {key: value for key, value in given.items() if value is not None}
+            given = {key: schema.get("default") for key, schema in schemas.items()} | stated
+        if "equivalent_arguments" in self.amended:
+            given = given | _by_effect(name, given)
+        if "free_text" in self.amended:
+            given = {key: value for key, value in given.items() if key not in tool.free_text}
+        return dict.fromkeys(given) | self._object(given, frozenset())
+
+# %% ../../nbs/lib/reward/amendments.ipynb #b039d669
+class AmendedScorer(_AmendedMatch):
+    """The reference scorer, following our rule for each of the named `DIFFERENCES`."""
+
+    _returned: dict[int, str]
+    _needed: dict[int, list[Any]]
+
+    def action(self, task: Task, trajectory: Trajectory) -> bool:
+        """Note what each call and each gold step returns, for `batches` and `filters`."""
+        messages, bank = trajectory.messages, Bank.for_customer(task.customer, self.setup)
+        self._returned = {
+            id(call): answer.content
+            for position, message in enumerate(messages)
+            for call, answer in zip(message.tool_calls, messages[position + 1 :], strict=False)
+        }
+        self._needed = {}
+        for number, step in enumerate(task.gold if "filters" in self.amended else ()):
+            result = (bank.act if step.by == "customer" else bank.call)(step.name, step.arguments)
+            self._needed[id(step)] = _needed(result.text, step, task.gold[number + 1 :])
+        return super().action(task, trajectory)
+
+    def covered(self, gold: list[Action], calls: list[ToolCall]) -> bool:
+        """Amend `repeated_calls`, by trying every way to hand out the calls, id by id."""
+        parts = [self._servers(step, one, calls) for step in gold for one in self._ids(step)]
+        if "repeated_calls" not in self.amended:
+            return all(parts)
+        taken: set[frozenset[tuple[int, str]]] = {frozenset()}
+        for servers in parts:
+            taken = {
+                used | {(index, one)}
+                for used in taken
+                for index, one in servers[: len(parts)]
+                if not any(index == i and (one == other or "" in (one, other)) for i, other in used)
+            }
+        return bool(taken)
+
+    def _ids(self, step: Action) -> list[str]:
+        """Amend `batches`: a read is one part for each id. Any other step is one blank part."""
+        wanted = json.loads(step.arguments)
+        key = _batch_key(wanted)
+        counts = key and (step.compare_args is None or key in step.compare_args)
+        reads = "batches" in self.amended and step.name not in self.write_tools
+        return sorted(set(wanted[key])) if counts and reads else [""]
+
+    def _servers(self, step: Action, one: str, calls: list[ToolCall]) -> list[tuple[int, str]]:
+        return [
+            (index, one)
+            for index, call in enumerate(calls)
+            if self.match(step, call) or (step.name == call.name and self._serves(step, one, call))
+        ]
+
+    def _serves(self, step: Action, one: str, call: ToolCall) -> bool:
+        """Match the call again without what `batches` and `filters` forgive."""
+        wanted, given = json.loads(step.arguments), read_arguments(call.arguments) or {}
+        result = self._returned.get(id(call), '{"error_code"')
+        if step.name in self.write_tools or re.search(r'^{"error_code"|"errors":\[{', result):
+            return False
+        if one:
+            key = _batch_key(wanted)
+            if one not in [str(own).strip() for own in given.get(key) or ()]:
+                return False
+            given[key] = wanted[key]
+        needed = self._needed.get(id(step))
+        if needed and all(record in _records(result) for record in needed):
+            given = {key: value for key, value in given.items() if key in wanted}
+        return self.match(step, ToolCall(call.id, call.name, json.dumps(given)))

@@ -24,6 +24,7 @@ from fimi_banking.reward.alignment import (
     matches,
 )
 from .judge import Verdict
+from .lookups import with_equivalents
 from ..tasks.task import Action, Task
 
 # %% ../../nbs/lib/reward/checks.ipynb #1090b085
@@ -72,7 +73,8 @@ class Facts:
         self.toolbox = setup.toolbox
         self.gold = task.gold_calls
         self.calls = made_calls(trajectory)
-        self.matching = match_chain(self.gold, [made.call for made in self.calls], self.toolbox)
+        exact = match_chain(self.gold, [made.call for made in self.calls], self.toolbox)
+        self.matching = with_equivalents(exact, task, self.calls, setup)
 
     def writes(self, name: str) -> bool:
         """Return whether a tool can change the bank."""
@@ -97,7 +99,7 @@ class Facts:
     @cached_property
     def alignment(self) -> tuple[AlignedStep, ...]:
         """The calls beside the gold chain."""
-        return align(self.gold, [made.call for made in self.calls], self.toolbox)
+        return align(self.gold, [made.call for made in self.calls], self.toolbox, self.matching)
 
     @cached_property
     def differences(self) -> list[Difference]:
@@ -128,7 +130,7 @@ def listed(items: Iterable[str], most: int = 6) -> str:
 
 
 def check_seq(facts: Facts) -> CheckResult:
-    """Set-based: every gold step has a matching call of its own, in any order."""
+    """Set-based: every gold step is served by a call of its own, in any order."""
     if not facts.gold:
         return CheckResult(None, "the gold chain has no call")
     matched, ordered = map(len, facts.matching)
@@ -144,7 +146,7 @@ def check_seq(facts: Facts) -> CheckResult:
 
     return CheckResult(matched == len(facts.gold), evidence)
 
-
+# %% ../../nbs/lib/reward/checks.ipynb #28d730b3
 def check_db(facts: Facts) -> CheckResult:
     """The final database equals the gold chain's."""
     if not (differences := facts.differences):
@@ -163,7 +165,7 @@ def _brief(value: object) -> str:
     text = to_json(value) if isinstance(value, dict | list) else str(value)
     return text if len(text) <= 80 else text[:79] + "…"
 
-
+# %% ../../nbs/lib/reward/checks.ipynb #86486ae8
 def check_comm(facts: Facts) -> CheckResult:
     """Each required value is in an assistant message verbatim, and in some tool's output."""
     required = facts.task.communicate
@@ -179,7 +181,7 @@ def check_comm(facts: Facts) -> CheckResult:
             problems.append(f"{value} was said, but no tool returned it")
     return CheckResult(not problems, listed(problems) or "said " + ", ".join(required))
 
-
+# %% ../../nbs/lib/reward/checks.ipynb #3e76a6e2
 def check_judge(facts: Facts, verdicts: Sequence[Verdict]) -> CheckResult:
     """Every assertion that the judge can test is upheld, and no gold write failed."""
     if len(verdicts) != len(facts.task.assertions):

@@ -7,15 +7,13 @@ __all__ = ['Event', 'Placement', 'place_calls']
 
 # %% ../../nbs/lib/reward/order.ipynb #ff22ac49
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..bank.bank import Bank
 from ..chat.trajectory import CustomerAction
-from ..env.replay import apply
 from ..language.values import find_values
-from .alignment import MadeCall, compared_arguments
+from .alignment import MadeCall
 from .checks import Facts
+from .lookups import LookUps
 from ..tasks.task import Action
 
 # %% ../../nbs/lib/reward/order.ipynb #e03f3ce0
@@ -28,13 +26,6 @@ class Placement(NamedTuple):
     problems: list[str]
     useful_calls: int
     started: bool
-
-
-def _batched(arguments: dict[str, Any]) -> tuple[dict[str, Any], set[Any]]:
-    """Return a read's other arguments and its ids; a read that takes no batch has one blank id."""
-    key = next((k for k, v in arguments.items() if k.endswith("_ids") and isinstance(v, list)), "")
-    ids = set(map(str, arguments[key])) if key else {""}
-    return {k: v for k, v in arguments.items() if k != key}, ids
 
 
 def _numbers(*texts: str) -> set[str]:
@@ -51,13 +42,9 @@ class _Placer:
             for number, step in enumerate(self.gold)
             if step.by == "customer" or facts.writes(step.name)
         ]
+        self.look_ups = LookUps(facts.task, facts.setup)
         self.place: dict[int, int] = {}
         self.used: set[tuple[int, str]] = set()
-
-    @cached_property
-    def gold_results(self) -> list[str]:
-        bank = Bank.for_customer(self.facts.task.customer, self.facts.setup)
-        return [apply(bank, step).text for step in self.gold]
 
     def problems(self) -> Iterator[str]:
         yield from self._place_changes()
@@ -95,23 +82,20 @@ class _Placer:
         following = min((change for change in placed if change > number), default=None)
         after = -1 if previous is None else self.place[previous]
         before = len(self.events) if following is None else self.place[following]
-        offers, needed = [], {""}
-        for index, event in enumerate(self.events):
-            if not isinstance(event, MadeCall) or event.call.name != step.name:
-                continue
-            if pair := compared_arguments(step, event.call, self.facts.toolbox):
-                (wanted, needed), (given, ids) = map(_batched, pair)
-                if wanted == given:
-                    offers.append((index, event, ids))
+        offers = [
+            (index, event, self.look_ups.fetches(number, event))
+            for index, event in enumerate(self.events)
+            if isinstance(event, MadeCall) and event.call.name == step.name
+        ]
         offers.sort(key=lambda offer: offer[0] < after)
-        for item in sorted(needed):
+        for item in sorted(self.look_ups.ids(number)):
             free = [
                 (i, made) for i, made, ids in offers if item in ids and (i, item) not in self.used
             ]
             fitting = (
                 index
                 for index, made in free
-                if index < before and (index > after or made.result == self.gold_results[number])
+                if index < before and (index > after or self.look_ups.returns(number, made, item))
             )
             if (chosen := next(fitting, None)) is not None:
                 self.used.add((chosen, item))

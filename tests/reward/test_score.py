@@ -45,7 +45,7 @@ def scored(task, *turns, verdicts=None, **options):
     ("turns", "verdicts", "reward"),
     [
         ([balance(), "₹2,50,000"], UPHELD, 1),
-        ([balance(SAVINGS, CURRENT), "₹2,50,000"], UPHELD, 0.60),
+        ([act("get_account_balance", account_ids=[SAVINGS, "SB1"]), "₹2,50,000"], UPHELD, 0.60),
         ([balance(), freeze(), "₹2,50,000"], UPHELD, 0.75),
         ([balance(), "Plenty."], UPHELD, 0.85),
         ([balance(), "₹2,50,000"], REJECTED, 0.80),
@@ -202,7 +202,7 @@ def test_pitfall_3_an_order_without_meaning_is_ignored():
 
     task = task_of(stop("000101", "000102"), balance(SAVINGS, CURRENT))
     assert scored(task, stop("000102", "000101"), balance(CURRENT, SAVINGS)).strict_passed
-    assert not scored(task, stop("000101", "000102"), balance(SAVINGS, CURRENT, SAVINGS)).passed
+    assert not scored(task, stop("000101", "000102"), balance(SAVINGS, SAVINGS)).passed
     assert scored(task_of(stop("000101"), stop("000102")), stop("000102"), stop("000101")).passed
     wrong = scored(task, stop("000101", "000103"))
     assert "cheque_numbers is" in wrong.checks["seq"].evidence
