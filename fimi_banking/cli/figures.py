@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 from .options import number
+from ..files.inputs import InputError
 from ..settings.locations import stored_runs
 
 # %% ../../nbs/lib/cli/figures.ipynb #6a161d12
@@ -20,16 +21,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--runs", metavar="DIR", help="a folder of runs, or one run (default: the committed runs)"
     )
     parser.add_argument("--out", metavar="DIR", required=True, help="where the exhibits go")
+    parser.add_argument(
+        "--only", metavar="NAME", help="draw only the exhibits so named, such as table_12 or indic"
+    )
+    parser.add_argument(
+        "--store-outputs",
+        action="store_true",
+        help="also refresh the outputs that are stored in the notebooks of nbs/paper",
+    )
     parser.add_argument("--jobs", type=number(int, 1, 64), help="processes to run at once")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Draw every exhibit, and say where to start reading."""
-    from fimi_banking.pipeline.figures import draw  # papermill would slow down --help
+    from fimi_banking.pipeline.figures import draw, draw_only  # papermill would slow down --help
 
-    manifest = draw(arguments.runs or stored_runs(), arguments.out, arguments.jobs)
+    if arguments.store_outputs and (arguments.runs or arguments.only is not None):
+        raise InputError(
+            "--store-outputs shows all the committed runs: leave out --runs and --only"
+        )
+    runs, out = arguments.runs or stored_runs(), Path(arguments.out)
+    if arguments.only is not None:
+        print(*draw_only(arguments.only, runs, out, arguments.jobs), sep="\n")
+        return 0
+    manifest = draw(runs, out, arguments.jobs, store_outputs=arguments.store_outputs)
     for reason in manifest["left_out"]:
         print(reason)
     print(f"{len(manifest['exhibits'])} exhibits from {len(manifest['runs'])} runs.")
-    print(f"Start at: {Path(arguments.out, 'report.html')}")
+    print(f"Start at: {out / 'report.html'}")
     return 0

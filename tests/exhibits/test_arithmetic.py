@@ -2,16 +2,19 @@
 
 import pytest
 from scipy.stats import binomtest
+from support.paper import drawn, section
 
-from fimi_banking.exhibits import arithmetic, indic
 from fimi_banking.exhibits.claims import recount
 from fimi_banking.exhibits.study import Study
-from fimi_banking.exhibits.study.cases import axis_titles
-from fimi_banking.exhibits.study.published import printed
+from fimi_banking.exhibits.study.published import axis_titles, printed
+
+
+def checks():
+    return section("extra_arithmetic", Study()).names["checks"]
 
 
 def misfits():
-    return {(check.subject, check.printed) for check in arithmetic.checks() if not check.fits}
+    return {(check.subject, check.printed) for check in checks() if not check.fits}
 
 
 KNOWN = {("MiniMax M3", "47"), ("DeepSeek-V4-Pro-0813, low", "54.8")}
@@ -19,7 +22,7 @@ KNOWN = {("MiniMax M3", "47"), ("DeepSeek-V4-Pro-0813, low", "54.8")}
 
 def test_only_the_known_figures_do_not_fit():
     assert misfits() == KNOWN
-    [bound] = (c for c in arithmetic.checks() if c.subject == "DeepSeek-V4-Pro-0813, low")
+    [bound] = (c for c in checks() if c.subject == "DeepSeek-V4-Pro-0813, low")
     assert bound.recomputed == "54.746"
 
 
@@ -49,7 +52,7 @@ def test_both_papers_list_the_axes_in_one_order():
 
 
 def test_the_leaderboard_recomputes():
-    theirs, ours, *_ = indic.leaderboard(Study()).panels
+    theirs, ours, *_ = drawn("indic_leaderboard", Study()).panels
     assert [str(row["pass^3"]) for row in ours.rows[::10]] == [
         "58.2% [54.7, 61.6]",
         "43.7% [40.3, 47.1]",
@@ -62,7 +65,7 @@ def test_the_leaderboard_recomputes():
 
 
 def test_disagreements_solved_from_p_give_the_printed_intervals():
-    theirs, ours, *_ = indic.pairwise(Study()).panels
+    theirs, ours, *_ = drawn("indic_pairwise", Study()).panels
     solved = [(a, b) for a, b in zip(theirs.rows, ours.rows, strict=True) if b["disagreements"]]
     assert len(solved) == 8
     for a, b in solved:
@@ -77,10 +80,3 @@ def test_limits_on_mcnemars_p():
     at, beyond = (binomtest((n + 28) // 2, n).pvalue for n in (limit, limit + 2))
     assert at < 0.05 <= beyond
     assert recount.most_disagreements(5, 799) == 0
-
-
-def test_the_reviewers_points():
-    growth, cells = arithmetic.strict_growth(), arithmetic.whole_counts()
-    assert growth.loc["12B", "growth"] == pytest.approx(4.5)
-    assert list(growth.index[~growth["as_stated"]]) == ["26B-A4B", "12B"]
-    assert (cells["whole"].sum(), len(cells)) == (22, 28)

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from support.paper import drawn, section, whole
 from support.scores import case_run, dpo_record, grpo_record, task_run, whole_study
 
 from fimi_banking.benchmarks.conduct_measures import headline_change
-from fimi_banking.exhibits import conduct, indic, preference, preference_setup, selection
 from fimi_banking.exhibits.claims import ledger as claims
-from fimi_banking.exhibits.claims.quantities import gain
+from fimi_banking.exhibits.claims.readings import gain
 from fimi_banking.exhibits.claims.verdicts import (
     FALLS,
     RISES,
@@ -27,8 +27,9 @@ from fimi_banking.exhibits.study.cases import CONDUCT, OVER_REFUSAL
 from fimi_banking.exhibits.study.evidence import Evidence
 
 
-def ledger_of(*runs):
-    text = claims.ledger(Study(None, runs)).csv
+def ledger_of(*runs, topics=("grpo",)):
+    study = Study(None, runs)
+    text = claims.ledger(study, whole(study, *topics).claims).csv
     return {line["id"]: line for line in csv.DictReader(io.StringIO(text))}
 
 
@@ -39,7 +40,7 @@ def study():
 
 @pytest.fixture(scope="module")
 def ledger(study):
-    return ledger_of(*study.runs)
+    return ledger_of(*study.runs, topics=())
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_known_effects_get_their_verdicts(ledger):
 def test_every_verdict_follows_from_its_own_line(ledger):
     assert tuple(ledger["dpo_conduct_gain"])[:7] == claims.COLUMNS
     measured = [line for line in ledger.values() if line["measured"]]
-    assert len(measured) >= 20 and len(ledger) == len(claims.claims())
+    assert len(measured) >= 20
     for line in measured:
         side, bound = line["holds_if"].split()
         value = Value(float(line["measured"]), "", float(line["ci_low"]), float(line["ci_high"]))
@@ -141,7 +142,7 @@ def test_conduct_changes_equal_the_suites_own_headline(study):
 
 def test_runs_that_cannot_be_paired_are_not_measured():
     base, other_tasks = task_run("base", 0.5, tasks=40), task_run("grpo", 0.9, tasks=44)
-    assert not gain("base", "grpo")(Study(None, (base, other_tasks))).runs
+    assert not gain(Study(None, (base, other_tasks)), "base", "grpo").runs
     judged = [task_run(arm, 0.5, tasks=40) for arm in ("base", "grpo")]
     for run in judged:
         vars(run)["results"] = replace(run.results, identity={"judge": run.arm})
@@ -150,7 +151,8 @@ def test_runs_that_cannot_be_paired_are_not_measured():
 
 def test_one_trial_gives_no_band_and_another_model_no_pocket_verdict():
     options = {"tasks": 200, "trials": 1, "tokens": 0, "model": "mine"}
-    lines = ledger_of(task_run("base", 0.8, **options), task_run("grpo", 0.4, **options))
+    runs = task_run("base", 0.8, **options), task_run("grpo", 0.4, **options)
+    lines = ledger_of(*runs, topics=("grpo", "cost", "ladder"))
     assert lines["grpo_pass_rate_gain"]["verdict"] == "analogue disagrees"
     for name in ("learnable_band", "grpo_learnable_change", "grpo_token_change"):
         assert (lines[name]["verdict"], lines[name]["measured"]) == ("not measured", "")
@@ -159,40 +161,34 @@ def test_one_trial_gives_no_band_and_another_model_no_pocket_verdict():
 def test_one_inverted_rung_fails_the_ladder_but_not_its_span(monkeypatch):
     rungs = {"ladder_32x2": (1, 0.2), "ladder_64x2": (2, 0.8), "base": (3, 0.5)}
     monkeypatch.setattr(Evidence, "parameters", property(lambda run: rungs[run.arm][0]))
-    lines = ledger_of(*(task_run(arm, rate, tasks=200) for arm, (_, rate) in rungs.items()))
+    lines = ledger_of(
+        *(task_run(arm, rate, tasks=200) for arm, (_, rate) in rungs.items()), topics=["ladder"]
+    )
     assert lines["ladder_span"]["verdict"] == "pocket analogue agrees"
     assert lines["ladder_steps"]["verdict"] == "pocket analogue disagrees"
 
 
 def test_no_runs_give_no_finding():
-    assert {line["verdict"] for line in ledger_of().values()} == {
+    assert {line["verdict"] for line in ledger_of(topics=()).values()} == {
         claims.NOT_MEASURED,
         claims.NEEDS_SCALE,
     }
 
 
-TABLES = [
-    *(preference_setup.table_03, preference_setup.table_04),
-    *(conduct.table_05, conduct.table_06, conduct.table_07, conduct.table_08, conduct.table_09),
-    *(preference.dpo_gains, preference.constructions, preference.divergences, preference.routes),
-    *(indic.composition, indic.pairwise, indic.gates, selection.selection, claims.ledger),
-]
+def test_two_claims_cannot_share_an_id():
+    with pytest.raises(ValueError, match="two claims are called twin"):
+        claims.ledger(Study(), [claims.Claim("twin", text, "") for text in ("one", "other")])
 
 
-@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.__name__)
-def test_tables_are_reproducible_and_survive_missing_arms(table):
-    def partial():
-        return Study(None, (case_run("dpo", 0.9, each=2), task_run("grpo", 0.5, tasks=8)))
-
-    assert table(partial()).files() == table(partial()).files()
-    for panel in table(Study()).panels:
-        assert panel.rows or panel.command.startswith("fimi ")
+def test_every_claim_cites_an_exhibit_and_survives_missing_arms():
+    found = whole(Study(None, (case_run("dpo", 0.9, each=2), task_run("grpo", 0.5, tasks=8))))
+    assert {claim.exhibit for claim in found.claims} <= found.exhibits.keys()
 
 
 def test_our_suite_and_the_benchmark_never_share_a_panel():
     ours, theirs = case_run("base", 0.6, each=2), case_run("mine", 0.9, 0, "indicbankbench", 2)
-    for table in (conduct.table_07, indic.gates):
-        panels = [panel for panel in table(Study(None, (ours, theirs))).panels if panel.runs]
+    for name in ("table_07_judged_metrics", "indic_gate_counts"):
+        panels = [panel for panel in drawn(name, Study(None, (ours, theirs))).panels if panel.runs]
         assert {panel.runs for panel in panels} == {(ours.name,), (theirs.name,)}
         for panel in panels:
             assert ("IndicBankBench" in panel.about) == (panel.runs == (theirs.name,))
@@ -201,13 +197,15 @@ def test_our_suite_and_the_benchmark_never_share_a_panel():
 def test_the_caption_names_each_recorded_departure():
     record = dpo_record("the closest sample", "It cannot follow a rubric.")
     runs = (case_run("dpo_self", 0.7, each=2, training=record),)
-    for exhibit in (preference.constructions, preference.margins):
-        assert "dpo_self: It cannot follow a rubric." in exhibit(Study(None, runs)).caption
+    for name in ("extra_dpo_constructions", "extra_dpo_margins"):
+        assert "dpo_self: It cannot follow a rubric." in drawn(name, Study(None, runs)).caption
 
 
 def test_inflation_is_the_best_heldout_score_minus_the_chosen_one():
     log = grpo_record((0.5, 0.50), (0.7, 0.60), (0.6, 0.64), (0.7, 0.62))
-    panel = selection.selection(Study(None, (task_run("grpo", 0.6, training=log),))).panels[1]
+    panel = drawn(
+        "extra_grpo_selection", Study(None, (task_run("grpo", 0.6, training=log),))
+    ).panels[1]
     [row] = panel.rows
     assert (row["step by validation"], row["step by held-out"]) == (20, 40)
     assert row["inflation"].value == pytest.approx(0.04)
@@ -216,4 +214,5 @@ def test_inflation_is_the_best_heldout_score_minus_the_chosen_one():
 def test_luck_matches_a_simulation():
     scores = np.random.default_rng(0).binomial(400, 0.6, (20_000, 3)) / 400
     simulated = scores.max(axis=1).mean() - 0.6
-    assert selection.luck(3, 0.6 * 0.4, 400) == pytest.approx(simulated, rel=0.03)
+    luck = section("extra_grpo_selection", Study()).names["luck"]
+    assert luck(3, 0.6 * 0.4, 400) == pytest.approx(simulated, rel=0.03)

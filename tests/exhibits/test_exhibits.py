@@ -1,4 +1,4 @@
-"""The exhibits of sections 3 and 5, drawn in this process from runs of probes."""
+"""The paper notebooks' exhibits, drawn in this process from runs of probes."""
 
 import csv
 import io
@@ -8,36 +8,18 @@ import shutil
 
 import pytest
 from scipy import stats
+from support.paper import CHAPTERS, drawn, run_cells, whole
 
 from fimi_banking.corpus.splits import load_split
-from fimi_banking.exhibits import (
-    cost,
-    ladder,
-    recipe,
-    reinforcement,
-    rewards,
-    robustness,
-    setting,
-)
 from fimi_banking.exhibits.render.tables import Panel, Value, to_csv, to_latex, to_markdown
-from fimi_banking.exhibits.study import Study, general
+from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.study.corpus import summarise_corpus
-from fimi_banking.exhibits.study.example import write_probe_run
+from fimi_banking.exhibits.study.example import example_runs, write_probe_run
 from fimi_banking.files.inputs import InputError
 from fimi_banking.runs.records import Run
 from fimi_banking.runs.summary import summarise
 
 pytestmark = pytest.mark.xdist_group("exhibits")
-TABLES = [
-    *(setting.table_01, setting.table_10, rewards.table_11, ladder.table_12, ladder.table_13),
-    *(recipe.table_14, general.table_15, cost.table_16, cost.table_17, ladder.table_18),
-    *(reinforcement.table_19, reinforcement.grpo_gains, ladder.graded_families),
-    *(robustness.splits, robustness.seeds, robustness.guarded),
-]
-PLOTS = [
-    *(ladder.figure_08, ladder.figure_09, reinforcement.figure_10, reinforcement.figure_11),
-    *(cost.figure_12, robustness.transfer),
-]
 
 
 @pytest.fixture(scope="module")
@@ -83,28 +65,66 @@ def test_a_runs_name_stays_text():
     assert r"\input" not in to_latex(panels)
 
 
-@pytest.mark.parametrize("draw", TABLES + PLOTS, ids=lambda draw: draw.__name__)
-def test_with_no_runs_nothing_is_measured_and_a_command_is_given(draw):
-    panels = draw(Study()).panels
-    assert not any(panel.rows for panel in panels if panel.source == "measured")
-    assert {bool(panel.command) for panel in panels if not panel.rows} == {True}
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda chapter: chapter.path.stem)
+def test_each_section_draws_alone_and_without_runs_gives_a_command(chapter):
+    opening, *sections = chapter.sections()
+    drawing = [cells for cells in sections if ".exhibit(" in str([c["source"] for c in cells])]
+    exhibits = [
+        e for cells in drawing for e in run_cells(opening + cells, Study()).exhibits.values()
+    ]
+    assert [exhibit.name for exhibit in exhibits] == chapter.exhibits
+    for panel in (panel for exhibit in exhibits for panel in exhibit.panels):
+        assert not panel.runs and (panel.rows or panel.command)
+
+
+def copy_of_examples(folder, *prefixes):
+    for prefix in prefixes:
+        for run in example_runs().iterdir():
+            shutil.copytree(run, folder / f"{prefix}{run.name}")
+    return Study.load(folder)
+
+
+def test_a_study_of_lapsed_arms_fills_the_tables_and_says_planted(tmp_path):
+    found = whole(copy_of_examples(tmp_path, "lapsed_"))
+    assert found.exhibits["extra_grpo_gains"].panels[2].labels[0] == "grpo − base"
+    assert found.exhibits["table_07_judged_metrics"].panels[1].labels == ["base", "dpo"]
+    for exhibit in found.exhibits.values():
+        assert not exhibit.runs or "planted" in exhibit.caption
+        assert all("planted" in panel.heading for panel in exhibit.panels if panel.runs)
+    assert not any(claim.found.runs for claim in found.claims if "lapsed" not in claim.id)
+
+
+def test_the_two_starts_are_never_mixed(tmp_path):
+    study = copy_of_examples(tmp_path, "", "lapsed_")
+    shutil.copytree(tmp_path / "grpo", tmp_path / "lapsed_rft_seed1")
+    found = whole(Study.load(tmp_path))
+    used = {run for name, e in found.exhibits.items() if "lapsed" not in name for run in e.runs}
+    assert used == {run.name for run in example_runs().iterdir()}
+    assert study.of_start("lapsed").get("dpo", "conduct").name == "lapsed_dpo-conduct"
+
+
+def test_one_run_of_a_users_own_is_enough(tmp_path, tasks):
+    write_probe_run(tmp_path / "mine", 0.5, tasks)
+    found = whole(Study.load(tmp_path / "mine"))
+    assert found.exhibits["table_12_ladder"].panels[1].labels == ["mine"]
+    assert not any(claim.found.runs for claim in found.claims)
 
 
 def test_scores_are_those_of_fimi_report(study):
     report = summarise(Run.load(study.folder / "base").results()).to_dict()
-    table = ladder.table_12(study)
+    table = drawn("table_12_ladder", study)
     assert table.panels[1].labels == ["ladder_8x1", "base"]
     assert cell(table, 1, "base", "overall").value == pytest.approx(report["mean_reward"])
     assert cell(table, 2, "base", "overall").value == pytest.approx(report["pass_rate"])
-    band = ladder.table_13(study)
+    band = drawn("table_13_learnable_band", study)
     assert cell(band, 1, "base", "always pass").value == pytest.approx(report["pass_hat"]["2"])
     assert cell(band, 1, "base", "always fail").value == pytest.approx(1 - report["pass_at"]["2"])
-    gain = cell(reinforcement.grpo_gains(study), 2, "grpo − base", "pass rate")
+    gain = cell(drawn("extra_grpo_gains", study), 2, "grpo − base", "pass rate")
     assert gain.value == pytest.approx(1 - report["pass_rate"])
 
 
 def test_the_interval_over_seeds_is_students(study):
-    table = robustness.seeds(study)
+    table = drawn("extra_seeds", study)
     gains = [value.value for value in table.panels[1].values("pass rate")]
     mean = cell(table, 0, "grpo − base", "pass rate")
     assert mean.n == len(gains) == 2
@@ -112,7 +132,7 @@ def test_the_interval_over_seeds_is_students(study):
 
 
 def test_graded_families_move_the_band_by_the_difference_shown(study):
-    [row] = ladder.graded_families(study).panels[1].rows
+    [row] = drawn("extra_graded_families", study).panels[1].rows
     assert (row["without"].n, row["graded alone"].n, row["with"].n) == (8, 8, 16)
     assert row["with − without"].value == pytest.approx(row["with"].value - row["without"].value)
 
@@ -120,7 +140,7 @@ def test_graded_families_move_the_band_by_the_difference_shown(study):
 def test_own_runs_join_and_are_paired_only_on_the_same_tasks(tmp_path, tasks):
     for name, played in {"first": tasks, "other": tasks[:4], "second": tasks}.items():
         write_probe_run(tmp_path / name, 0.5, played)
-    table = reinforcement.grpo_gains(Study.load(tmp_path))
+    table = drawn("extra_grpo_gains", Study.load(tmp_path))
     assert table.panels[1].labels == ["first", "other", "second"]
     assert table.panels[2].labels == ["second − first"]
     assert "own runs" in table.panels[1].heading
@@ -131,27 +151,27 @@ def test_a_run_with_nothing_played_counts_as_failed_and_is_flagged(study, tmp_pa
     shutil.copytree(study.folder / "grpo", tmp_path / "grpo")
     (tmp_path / "grpo" / "trajectories.jsonl").write_text("")
     empty = Study.load(tmp_path)
-    drawn = {draw: draw(empty) for draw in TABLES + PLOTS}
-    assert cell(drawn[reinforcement.grpo_gains], 1, "grpo", "pass rate").value == 0
-    assert "24 of 24 trials are incomplete" in drawn[reinforcement.grpo_gains].caption
+    table = whole(empty).exhibits["extra_grpo_gains"]
+    assert cell(table, 1, "grpo", "pass rate").value == 0
+    assert "24 of 24 trials are incomplete" in table.caption
 
 
 def test_the_corpus_tables_count_the_tasks(tmp_path, tasks):
     summary = summarise_corpus({"heldout": tasks})
     (tmp_path / "corpus.json").write_text(json.dumps(summary))
-    table = setting.table_10(Study.load(tmp_path))
+    table = drawn("table_10_corpus", Study.load(tmp_path))
     assert cell(table, 1, "heldout tasks", "value") == len(tasks)
     assert cell(table, 2, "all", "seq").value == sum(t.kind == "seq" for t in tasks) / len(tasks)
     summary["all"]["tasks"] = 0
     (tmp_path / "corpus.json").write_text(json.dumps(summary))
     with pytest.raises(InputError, match=r"corpus.json: all.tasks"):
-        setting.table_10(Study.load(tmp_path))
+        drawn("table_10_corpus", Study.load(tmp_path))
 
 
 def test_damaged_settings_are_named(tmp_path):
     (tmp_path / "settings.json").write_text('{"paper": {"grpo": {}}}')
     with pytest.raises(InputError, match=r"settings.json: .* lacks 'recipe'"):
-        recipe.table_14(Study.load(tmp_path))
+        drawn("table_14_grpo", Study.load(tmp_path))
 
 
 def test_table_15_reads_the_latest_result_of_lm_eval(tmp_path):
@@ -166,7 +186,7 @@ def test_table_15_reads_the_latest_result_of_lm_eval(tmp_path):
             "n-samples": {"law": {"effective": 10}, "math": {"effective": 15}},
         }
         (folder / f"results_{name}.json").write_text(json.dumps(result), "utf-8-sig")
-    table = general.table_15(Study.load(tmp_path))
+    table = drawn("table_15_general_capability", Study.load(tmp_path))
     found = cell(table, 1, "MMLU-Pro", "base")
     assert (str(found), found.n) == ("0.500 [0.304, 0.696]", 25)
     assert math.isnan(cell(table, 1, "BBEH", "base").low)

@@ -13,9 +13,10 @@ from pathlib import Path
 import nbformat
 import pytest
 from playwright.sync_api import sync_playwright
+from support.paper import CHAPTERS, drawn
 
 from fimi_banking.corpus.splits import load_split
-from fimi_banking.exhibits.reinforcement import table_19
+from fimi_banking.exhibits.render.chapters import Chapter, write_notebook
 from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.study.example import write_probe_run
 from fimi_banking.pipeline import figures
@@ -25,12 +26,8 @@ from fimi_banking.runs.records import Run
 pytestmark = pytest.mark.xdist_group("figures")
 COMMITTED = Path(__file__).parents[2] / "paper_figures"
 OWN = "mine <img src=x onerror=alert(1)> & co"
-CELL = """
-from fimi_banking.exhibits.render.publishing import publish
-from fimi_banking.exhibits.reinforcement import table_19
-from fimi_banking.exhibits.study import Study
-publish(table_19(Study.load(runs, scores)), out)
-"""
+BAND = "table_19_band_migration"
+[GRPO] = (chapter for chapter in CHAPTERS if BAND in chapter.exhibits)
 
 
 @pytest.fixture(scope="module")
@@ -43,37 +40,69 @@ def runs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(runs, tmp_path_factory):
-    """One table, by one notebook, over an earlier build and beside a file of the user's."""
-    folder, new = tmp_path_factory.mktemp("build"), nbformat.v4
-    cells = [new.new_code_cell('runs = ""\nscores = ""\nout = ""'), new.new_code_cell(CELL)]
-    cells[0].metadata.tags = ["parameters"]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "python3", "language": "python"}}
-    nbformat.write(new.new_notebook(cells=cells, metadata=kernel), folder / "band.ipynb")
+    """One table, by one notebook, over a build of version 1 and beside a file of the user's."""
+    folder = tmp_path_factory.mktemp("build")
+    write_notebook(GRPO.excerpt([BAND]), folder / "band.ipynb")
     (out := folder / "out").mkdir()
-    earlier = {"old": {"files": {"old.csv": "", "../band.ipynb": ""}}}
-    (out / "manifest.json").write_text(json.dumps({"format": "fimi-exhibits", "exhibits": earlier}))
-    for name in ("old.csv", "notes.txt"):
+    (out / "executed").mkdir()
+    files = dict.fromkeys(["old.csv", f"{BAND}.csv", "../band.ipynb"], "")
+    earlier = {"old": {"notebook": "nbs/paper/old.ipynb", "files": files}}
+    manifest = {"format": "fimi-exhibits", "version": 1, "exhibits": earlier}
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    for name in ("old.csv", f"{BAND}.csv", "report.html", "executed/old.ipynb", "notes.txt"):
         (out / name).write_text("")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(figures, "notebooks", lambda _: folder)
-        figures.draw(runs, out, jobs=1)
+        figures.draw(runs, out, jobs=1, store_outputs=True)
     return out
+
+
+def tables(folder):
+    return {f"tables/{path.name}": path.read_bytes() for path in folder.glob("tables/*")}
 
 
 def test_the_manifest_ties_an_exhibit_to_its_notebook_runs_and_hashes(built, runs):
     manifest = json.loads((built / "manifest.json").read_text())
     [entry] = manifest["exhibits"].values()
     assert (entry["notebook"], entry["runs"]) == ("nbs/paper/band.ipynb", ["base", OWN])
-    assert entry["files"] == {
-        path.name: sha256(path.read_bytes()).hexdigest() for path in built.glob("table_19*")
-    }
+    assert entry["files"] == {name: sha256(b).hexdigest() for name, b in tables(built).items()}
     assert manifest["runs"]["base"]["sha256"] == Study.load(runs).get("base").digest
     assert str(runs.parent) not in json.dumps(manifest)
 
 
 def test_a_build_removes_only_what_an_earlier_one_wrote(built):
-    assert not (built / "old.csv").exists()
-    assert (built / "notes.txt").exists() and (built.parent / "band.ipynb").exists()
+    left = {path.name for pattern in ("*", "executed/*") for path in built.glob(pattern)}
+    assert left == {"tables", "manifest.json", "report.html", "executed", "band.ipynb", "notes.txt"}
+    assert (built.parent / "band.ipynb").exists()
+
+
+def test_a_notebook_is_a_section_of_the_report_and_stores_its_outputs(built):
+    assert f"<h2>{GRPO.title}</h2>" in (built / "report.html").read_text("utf-8")
+    stored = Chapter(built.parent / "band.ipynb").notebook
+    nbformat.validate(nbformat.reads(json.dumps(stored), 4))
+    assert "own runs" in str(shown(stored))
+
+
+def test_one_exhibit_is_drawn_alone_from_only_the_runs_it_needs(fimi, runs, tmp_path):
+    copy, out = shutil.copytree(runs, tmp_path / "runs"), tmp_path / "out"
+    write_probe_run(copy / "base-deep", 0.5, load_split("deep", families="balance", size=2))
+    (copy / "base-deep" / "trajectories.jsonl").write_text("cannot be scored\n" * 3)
+    result = fimi("figures", "--runs", copy, "--only", "TABLE_13", "--out", out)
+    assert [Path(line).name for line in result.out.splitlines()] == [
+        f"table_13_learnable_band.{suffix}" for suffix in ("csv", "md", "tex")
+    ]
+    assert {path.name for path in out.iterdir()} == {"tables", "manifest.json"}
+    assert tables(out) == drawn("table_13_learnable_band", Study.load(copy)).files()
+
+
+def test_one_exhibit_joins_an_earlier_build_only_of_the_same_runs(fimi, built, runs, tmp_path):
+    out = shutil.copytree(built, tmp_path / "out")
+    refused = fimi("figures", "--runs", runs / "base", "--only", "table_12", "--out", out)
+    assert (refused.status, "holds exhibits of other runs" in refused.err) == (2, True)
+    assert fimi("figures", "--runs", runs, "--only", "table_12", "--out", out).status == 0
+    listed = json.loads((out / "manifest.json").read_text())["exhibits"]
+    assert {name for entry in listed.values() for name in entry["files"]} == tables(out).keys()
+    assert list(listed) == ["table_12_ladder", BAND]
 
 
 def with_a_wrong_call(text):
@@ -84,11 +113,11 @@ def with_a_wrong_call(text):
 
 def test_altering_one_trajectory_changes_the_exhibits(built, runs, tmp_path):
     copy, scores = shutil.copytree(runs, tmp_path / "runs"), tmp_path / "scores"
-    before = table_19(Study.load(copy, scores)).files()
-    assert before == {path.suffix[1:]: path.read_bytes() for path in built.glob("table_19*")}
+    before = drawn(BAND, Study.load(copy, scores)).files()
+    assert before == tables(built)
     log = copy / "base" / "trajectories.jsonl"
     log.write_text(with_a_wrong_call(log.read_text("utf-8")), "utf-8")
-    after = table_19(Study.load(copy, scores)).files()
+    after = drawn(BAND, Study.load(copy, scores)).files()
     assert all(after[suffix] != content for suffix, content in before.items())
 
 
@@ -119,6 +148,9 @@ def test_unusable_folders_get_one_line(fimi, runs, tmp_path):
         result = fimi("figures", "--runs", source, "--out", out)
         assert (result.status, result.err.count("\n")) == (2, 1)
         assert cause in result.err
+    for words in (["--only", "table_1"], ["--only", ""], ["--store-outputs"]):
+        result = fimi("figures", "--runs", runs, "--out", tmp_path / "out", *words)
+        assert (result.status, result.err.count("\n"), words[0] in result.err) == (2, 1, True)
     assert not (tmp_path / "out").exists()
 
 
@@ -169,11 +201,26 @@ def test_the_committed_report_leads_with_the_ledger(page):
 
 
 def texts(folder):
-    found = (path for suffix in ("csv", "md", "tex") for path in folder.glob(f"*.{suffix}"))
-    return {path.name: path.read_bytes() for path in found if path.name != "README.md"}
+    found = (path for start in ("claims.*", "tables/*", "figures/*") for path in folder.glob(start))
+    return {
+        p.relative_to(folder): p.read_bytes() for p in found if p.suffix not in (".png", ".pdf")
+    }
 
 
-def test_the_committed_tables_are_rebuilt_byte_for_byte_without_torch(tmp_path):
+def shown(notebook):
+    """A notebook's outputs, with pictures only counted: their bytes differ between machines."""
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", ())]
+    printed = "".join(line for output in outputs for line in output.get("text", ()))
+    data = [output["data"].items() for output in outputs if "data" in output]
+    return printed, [{k: k == "image/png" or "".join(v) for k, v in each} for each in data]
+
+
+def code_behind(folder):
+    listed = json.loads((folder / "manifest.json").read_text("utf-8"))["exhibits"]
+    return {name: entry["notebook_sha256"] for name, entry in listed.items()}
+
+
+def test_the_committed_tables_and_notebook_outputs_are_rebuilt_without_torch(tmp_path):
     (shadow := tmp_path / "shadow").mkdir()
     for name in ("torch", "transformers", "trl"):  # Found first by every process of the build.
         (shadow / f"{name}.py").write_text(f"raise RuntimeError('the build imported {name}')")
@@ -185,8 +232,16 @@ def test_the_committed_tables_are_rebuilt_byte_for_byte_without_torch(tmp_path):
     stale = sorted(
         n for n in rebuilt.keys() | committed.keys() if rebuilt.get(n) != committed.get(n)
     )
+    for chapter in CHAPTERS:
+        if shown(chapter.notebook) != shown(
+            chapter.with_outputs(out / "executed" / chapter.path.name)
+        ):
+            stale.append(chapter.path.name)
     assert stale == [], "run `make figures`"
+    assert code_behind(out) == code_behind(COMMITTED), "run `make figures`"
     for kind, count, suffixes in (("table", 19, "csv md tex"), ("figure", 12, "pdf png")):
         for suffix in suffixes.split():
-            numbers = {int(path.name.split("_")[1]) for path in out.glob(f"{kind}_*.{suffix}")}
+            numbers = {
+                int(path.name.split("_")[1]) for path in out.glob(f"{kind}s/{kind}_*.{suffix}")
+            }
             assert numbers == set(range(1, count + 1))

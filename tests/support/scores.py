@@ -38,6 +38,9 @@ def task_run(arm, rate, suite="heldout", tasks=1000, trials=2, tokens=100, **mor
         "passed": passed,
         "strict_passed": passed & (random.random(len(task)) > (0.2 if suite == "deep" else 0.02)),
         "reward": np.where(passed, 1, 0.25),
+        "strict_reward": np.where(passed, 1, 0.25),
+        "guarded_reward": passed * 1.0,
+        "guarded_passed": passed,
         "seq_frac": np.where(passed, 1, 0.5),
         "completion_tokens": random.poisson(tokens, len(task)),
     }
