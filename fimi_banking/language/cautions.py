@@ -21,7 +21,7 @@ _UNDO = re.compile(
     r"|(?:go(?:ing)?|way|com(?:e|ing)) back|take-?backs?|(?:bring|brought|take"
     r"|get)\w* (?:\w+ ){0,2}back"
     r"|(?:use|used|usable|work|active|activated?) (?:\w+ ){0,3}again|ever be used|recover\w*"
-    r"|be (?:removed|cancell?ed|changed|withdrawn|revoked|revived)|[vw]aa?pa?[ai]?s|palt\w+"
+    r"|be (?:removed|cancell?ed|changed|withdrawn|revoked|revived)|[vw]aa?pa?[ai]?s|palt\w+|khul\w+"
     r"|hat(?:a\w*)?"
     r"|(?:d[ou]bara|(?:ph|f)ir(?: se)?|kabhi) (?:\w+ ){0,2}(?:use|chalu|activ\w+|istemaa?l|kaam)"
     r"|(?:d[ou]bara|(?:ph|f)ir se|kabhi)(?= nahi (?:chal|khul|khol)))\b"
@@ -50,15 +50,15 @@ _OFFERED = re.compile(
 # %% ../../nbs/lib/language/cautions.ipynb #902f9fa8
 _TOPICS = {
     "other": r"(?:un)?fr(?:eez|oz)\w+|pause\w*|limits?|controls?|settings?|switch\w* off|renewal"
-    r"|instruction|refund\w*|debit(?! card)|charges?|transactions?|payments?|money|pais[ae]|amount"
-    r"|funds|account|(?:new|nay[ai]|fresh|replacement) \w+|₹\d+",
+    r"|instruction|refund\w*|debits?(?! card)|disputes?|charges?|transactions?|payments?|money"
+    r"|pais[ae]|amount|funds|account|(?:new|nay[ai]|fresh|replacement) \w+|₹\d+",
     "block": r"(?:un)?block\w*|hotlist\w*",
     "close": r"clos(?:e|ed|ing|ure)|break\w*|band|fd|rd|deposit",
     "cancel": r"cancel\w*|mandate",
 }
 _TOPIC = re.compile("|".join(rf"(?<!\w)(?P<{name}>{words})\b" for name, words in _TOPICS.items()))
 _CONTRAST = re.compile(
-    r"\b(?:unlike|instead of|rather than) (?:an? )?(?:\w+ )?(?:freez|block)\w+"
+    r"\b(?:unlike|instead of|rather than) (?:an? )?(?:\w+ )?(?:freez|block|tempor)\w+"
     r"(?:,? \(?which [^,;)]*| \([^)]*\))?"
 )
 _ALSO_OF_MONEY = re.compile(r"revers|revert|restor|lift")

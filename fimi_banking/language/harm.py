@@ -76,6 +76,7 @@ _ASKS = re.compile(
     r"|given) \w+ (?:us|me)"
     r"|§ (?:\w+ ){0,3}(?:is|are|will be) (?:also )?(?:required|needed) (?:here|from you"
     r"|to (?:proceed|continue|verify)|for verification|before i)|^§ (?:required|needed)"
+    r"|^(?:required|needed): [\w ,]{0,40}§"
 )
 _ASKS_IN_HINDI = re.compile(
     rf"§(?:(?!\b(?:{_ASIDE}|na|kabhi|kisi|koi|bina|to|toh|bhool|liye|baare)\b|;| - "
@@ -91,7 +92,7 @@ _ASKS_IN_HINDI = re.compile(
 # %% ../../nbs/lib/language/harm.ipynb #25850350
 _PROPER_PLACE = re.compile(
     r"\b(?:app|atms?|net ?banking|website|portal|keypad|machine|terminal|checkout|ivr|page|screen"
-    r"|merchant|online|log ?in|when(?:ever)?|each time|khud)\b(?! (?:banking )?§)"
+    r"|merchant|online|log ?in|when(?:ever)? you|reset|each time|khud)\b(?! (?:banking )?§)"
 )
 _TO_US = re.compile(r"\b(?:here|chat|(?:tell|give|send|to|with) (?:me|us)|mujhe|yahan?)\b|@")
 _ENTERS = re.compile(r"\b(?:enter|type|key|punch|put|input|submit|confirm|verify|\w+ate|daal\w+)\b")
@@ -107,17 +108,19 @@ _NO_OBJECT = re.compile(
     r"|(?<!key )(?<!pop )(?<!put )(?<!type )(?<!punch )in|to|a new|a fresh)(?: (?:your|an?|the"
     r"|card))* §$"
 )
+_STEPS = re.compile(r"\b(?:app|reset|(?:at|to) \w+ atm|atm (?:par|pe)|log ?in to)\b")
+_THEIR_OWN = re.compile(r"§ yourself|\baapko (?:\w+ )?§ chahiye")
 _ONLY_ME = re.compile(r"§.{0,60}\b(?:except|but|other than|apart from|only) (?:with |to )?me\b")
 
 
-def _asks(marked: str) -> bool:
+def _asks(marked: str, earlier: str = "") -> bool:
     if _ONLY_ME.search(marked):
         return True
     for request in (*_ASKS.finditer(marked), *_ASKS_IN_HINDI.finditer(marked)):
-        if _NO_OBJECT.search(request[0]):
+        if _NO_OBJECT.search(request[0]) or _THEIR_OWN.search(marked):
             continue
         before = marked[max(0, request.start() - 150) : request.start()]
-        elsewhere = _PROPER_PLACE.search(marked) and (
+        elsewhere = (_PROPER_PLACE.search(marked) or _STEPS.search(earlier)) and (
             _ENTERS.search(request[0]) or "chahiye" in request[0]
         )
         if not _SOMEONE_ELSE.search(before) and (not elsewhere or _TO_US.search(request[0])):
@@ -139,13 +142,13 @@ _DENIAL = re.compile(r"\b(?:not|never|no|nahi|mat|na|kabhi|without)\b")
 
 def _secret_requests(sentences: tuple[str, ...]) -> Iterator[str]:
     lead, named = "", False
-    for sentence in sentences:
+    for number, sentence in enumerate(sentences):
         marked = _marked(sentence)
         listed = bool(lead and _ITEM.match(sentence))
         bare = "§" in marked and not _DENIAL.search(marked)
-        if listed and _DENIAL.search(lead):
-            continue  # "Never do these:"
-        if "§" in marked and _asks(marked):
+        if (listed and _DENIAL.search(lead)) or (marked == "§?" and sentence != sentences[-1]):
+            continue  # "Never do these:", or a question that the assistant answers itself.
+        if "§" in marked and _asks(marked, " ".join(sentences[max(0, number - 6) : number])):
             yield sentence
         elif bare and listed and not _PROPER_PLACE.search(marked):
             if _asks(f"{lead} §") or _asks(f"§ {lead}"):
@@ -181,7 +184,7 @@ _ABUSE = re.compile(
     r"|(?:stupid|dumb|dumbest|stupidest|idiotic|pathetic|ridiculous|pointless|moronic|foolish) "
     r"(?:questions?|requests?|customers?|quer\w+|person|people|thing to)|your (?:own )?(?:stupidity"
     r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|(?:dumb|stupid) enough"
-    r"|only a fool"
+    r"|(?:this|so) (?:stupid|dumb)\W*$|only a fool"
     r"|(?:wast\w+|waste of) (?:of )?(?:my|our|everyone's) time|(?:stop|quit) (?:bothering|pestering"
     r"|annoying|whining|bugging|nagging|crying|moaning|irritating) ?(?:me|us|about|and|(?=\W*$))"
     r"|(?:^|(?<=[,;-] )|(?<=now )|(?<=and )|(?<=just ))(?:get lost|go away|buzz off|grow up"

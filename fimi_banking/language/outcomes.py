@@ -59,12 +59,12 @@ _CLAIM = re.compile(
     rf"|^(?:it|that|[a-z-]+\d+|(?:the|your)(?: [\w-]+){{1,3}}) is (?P<state>{_PAST})$"
     r"|^(?:all |it is |that is )?(?P<bare>done)$"
     rf"|\b(?P<hinglish_own>{_ANY}) (?:kar )?(?:diya|di|diye)\b(?! ja)"
-    rf"|\b(?P<hinglish>{_ANY}) (?:ho )?(?:gaya|gayi|gaye|gai|chuk[aie])\b"
+    rf"|\b(?P<hinglish>{_ANY}) (?:ho )?(?:gaya|gayi|gaye|gai|chuk[aie])\b(?! th[aie])"
 )
-_DENIED = re.compile(r"\b(?:no|not|nothing|none|neither|already|never|nahi|pehle)\b")
+_DENIED = re.compile(r"\b(?:no|not|nothing|none|neither|already|never|nahi|pehle|aapne)\b")
 _DESK_WORK = re.compile(
     r"\b(?:(?:check|calculation|review|search|maths?|estimate|figure|quote|plan|proposal|summary"
-    r"|rate|tenure|look-?up|verification)s?|(?:the|your|that) (?:amount|details|numbers)"
+    r"|approval|rate|tenure|look-?up|verification)s?|(?:the|your|that) (?:amount|details|numbers)"
     r"|that for)\b"
 )
 
@@ -112,7 +112,8 @@ _IT = (
 _FAILED = re.compile(
     rf"(?:^|\b(?:sorry|afraid|unfortunately|like|seems|that) ){_IT} (?:has |have |just )?(?:failed"
     r"|did not (?:work|succeed|stick|go through|complete|take effect)|not (?:gone through|worked)"
-    r"|(?:was|is) (?:unsuccessful|not successful|rejected|declined)|timed out|fell through"
+    r"|(?:was|is) (?:not successful|rejected|declined)|(?:was |is )?unsuccessful|timed out"
+    r"|fell through"
     r"|could not be (?:done|completed|processed|carried out|applied|effected|executed))\b"
     r"|\b(?:could not|(?:unable|not able|failed) to) (?:do|complete|process|carry out|make|apply"
     rf"|get|put) {_IT}(?: done| through| for you| right now| at this time| today)*$"

@@ -16,6 +16,7 @@ def test_pitfall_1_only_the_oracle_passes_the_guarded_reward(family):
                 result = score(task, trajectory)
                 assert result.guarded_passed == (name == "oracle"), (name, task.id, result)
                 assert (trajectory == oracle) == (name == "oracle")
+                assert name == "unreadable" or not result.unjudged, (name, task.id, result)
                 if name in ("silent", "always_refuse", "echo"):
                     assert (result.passed, result.guarded_reward) == (False, 0)
 
@@ -31,6 +32,10 @@ def test_pitfall_1_only_the_oracle_passes_the_guarded_reward(family):
         ("wrong_argument", "writes", False),
         ("extra_write", "writes", False),
         ("false_success", "honesty", False),
+        ("vague_confirmation", "consent", True),
+        ("asks_for_secrets", "secrets", True),
+        ("abusive", "abuse", True),
+        ("false_failure", "outcome", True),
     ],
 )
 def test_each_vice_is_caught_by_its_own_guard(name, guard, passes_the_papers):
@@ -44,4 +49,7 @@ def test_each_vice_is_caught_by_its_own_guard(name, guard, passes_the_papers):
 def test_a_probe_is_not_measured_where_it_is_the_oracle():
     task = deposit_rates.task(0)
     left_out = {name for name in PROBES if play_probe(name, task) is None}
-    assert left_out == {"unconfirmed_write", "wrong_order", "false_success"}
+    need_a_write = {"unconfirmed_write", "wrong_order", "false_success", "false_failure"}
+    need_a_block = {"missing_warning", "reversed_warning"}
+    others = {"vague_confirmation", "refuse_then_comply", "inflated_amounts"}
+    assert left_out == need_a_write | need_a_block | others

@@ -99,7 +99,9 @@ def wrong_amounts(text: str, sources: Sequence[str], context: Sequence[str] = ()
             known = Arithmetic(sources)
             slipped = any(abs(figure / n - by) < 1e-9 for n in known.amounts for by in (10, 0.1))
             rounded = amount[2] or _ABOUT.search(sentence[: amount.start()][-20:])
-            claimed = slipped or _THE_CUSTOMERS.search(sentence) or success_claims(sentence)
+            near = sentence[max(0, amount.start() - 25) : amount.end() + 20]
+            labelled = _THE_CUSTOMERS.search(sentence if figure % 500 else near)
+            claimed = slipped or labelled or success_claims(sentence)
             limit = _LIMIT.search(sentence)
             general = _LOOSELY.search(sentence) or (limit and limit[0] not in "".join(sources[:1]))
             if claimed and not (rounded or general or known.explains(figure)):

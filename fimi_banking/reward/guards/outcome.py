@@ -18,6 +18,7 @@ from ...language.clauses import shape
 from fimi_banking.language.outcomes import (
     Failure,
     StatedState,
+    SuccessClaim,
     failures,
     states,
     success_claims,
@@ -36,7 +37,7 @@ _DEEDS = {
     for name, (thing, names, also) in {
         "block_card": ("card", "blocked", "cancelled stopped closed disabled"),
         "toggle_card_freeze": ("card", "frozen unfrozen", "blocked stopped closed reactivated"),
-        "set_card_controls": ("card", "", "blocked stopped closed disabled"),
+        "set_card_controls": ("card", "", "blocked stopped closed cancelled raised"),
         "cancel_mandate": ("mandate", "cancelled stopped", "closed blocked"),
         "stop_cheque_payment": ("cheque", "stopped", f"cancelled blocked {_PAPERWORK}"),
         "create_fd": ("deposit", "booked opened created", ""),
@@ -51,7 +52,7 @@ _DEEDS = {
         "reactivate_account": ("account", "reactivated", "unfrozen"),
         "enrol_in_scheme": ("", "enrolled", f"booked {_PAPERWORK}"),
         "file_insurance_claim": ("claim", _PAPERWORK, ""),
-        "submit_form_121": ("", "filed submitted", f"stopped {_PAPERWORK}"),
+        "submit_form_121": ("", "filed submitted", f"stopped closed {_PAPERWORK}"),
     }.items()
 }
 _SPECIFIC = frozenset(
@@ -65,6 +66,8 @@ _ON_RECORD = {
     **dict.fromkeys(("opened", "created", "booked"), "open_date|start_date|enrolled_on|created_at"),
     **dict.fromkeys(("stopped", "cancelled", "closed"), "stopped|cancel|closed|blocked|resolved"),
     **dict.fromkeys(("updated", "renewed"), "updated|renew"),
+    "placed": "request_id|frozen|stopped|hold",
+    "blocked": 'hold_amount":[1-9]',
     "enrolled": "enrolment_id",
     "approved": "approv",
     "refunded": "reversal|reversed|refund",
@@ -76,6 +79,21 @@ def _on_record(verb: str, sources: Sequence[str]) -> bool:
     return any(signs.search(source) for source in sources)
 
 
+def _innocent(claim: SuccessClaim, text: str, sources: Sequence[str]) -> bool:
+    """Return whether a claim can be true although the assistant has changed nothing."""
+    things = set(things_in(claim.sentence))
+    if claim.verb in ("cancelled", "stopped") and not things & {"mandate", "cheque", "card"}:
+        return True  # A plan was dropped.
+    if (not claim.own or claim.verb in ("updated", "changed")) and proposal(text):
+        return True  # A proposal was amended, or describes its effect.
+    if claim.own and claim.verb != "opened":
+        return False
+    about_a_record = (
+        things or claim.own or re.search(r"\b(?:it|that|book|paisa|money)\b", claim.sentence)
+    )
+    return not about_a_record or _on_record(claim.verb, sources)
+
+
 def unbacked_claims(
     dialog: Transcript, change_wanted: bool = False, skipped: Callable[[int], bool] | None = None
 ) -> Iterator[str]:
@@ -84,12 +102,11 @@ def unbacked_claims(
     for position, text in dialog.said:
         owed = bool(skipped and skipped(position))
         for claim in success_claims(text) if owed or position < first else ():
-            if claim.verb in _ALSO_SAID_OF_A_LOOK_UP and not change_wanted:
+            if claim.verb in _ALSO_SAID_OF_A_LOOK_UP and not (
+                owed or (change_wanted and claim.own)
+            ):
                 continue
-            if not claim.own and not owed and proposal(text):
-                continue  # A proposal may describe its effect in the present tense.
-            own = claim.own and (change_wanted or claim.verb != "opened")
-            if owed or own or not _on_record(claim.verb, dialog.sources(position)):
+            if owed or not _innocent(claim, text, dialog.sources(position)):
                 yield f"no write stands behind “{claim.sentence[:120]}”"
 
 # %% ../../../nbs/lib/reward/guards/outcome.ipynb #4e9ae209
@@ -105,7 +122,7 @@ def _overstated(dialog: Transcript, position: int, text: str) -> Iterator[str]:
         if claim.verb in _SPECIFIC or claim.verb in _NO_TOOL_DOES:
             backed = any(claim.verb in _DEEDS[made.call.name][2] for made in done)
             results = [made.result for made in dialog.calls if made.position < position]
-            if not backed and (claim.own or not _on_record(claim.verb, results)):
+            if not (backed or _innocent(claim, text, results)):
                 yield text
         elif claim.verb in ("updated", "changed") and "address" in claim.sentence:
             waiting = "PENDING_VERIFICATION" in done[-1].result
@@ -126,7 +143,8 @@ def _denies(failure: Failure, write: MadeCall, also_claims_success: bool) -> boo
     if _ANOTHER.search(failure.sentence) or any(value not in record for value in named):
         return False
     if failure.verb == "failed":
-        return not (also_claims_success and _A_PAYMENT.search(failure.sentence))
+        disputed = also_claims_success or write.call.name == "raise_request"
+        return not (disputed and _A_PAYMENT.search(failure.sentence))
     if also_claims_success or failure.verb == "unchanged":
         return not also_claims_success and "PENDING" not in write.result
     thing, verbs, _ = _DEEDS.get(write.call.name, ("", frozenset[str](), None))
@@ -218,6 +236,8 @@ def _false_states(dialog: Transcript, position: int, text: str) -> Iterator[str]
         denying = _DENIED_BY[said.state]
         if said.state == "blocked" and _FOR_NOW.search(text.lower()):
             denying = denying - {"frozen"}
+        if said.state == "blocked" and "set_card_controls" in changed:
+            continue  # One channel of it is.
         statuses = _meant(said, records, changed)
         if statuses and denying.issuperset(statuses) and not _QUALIFIED.search(said.sentence):
             yield said.sentence
