@@ -132,6 +132,41 @@ def test_a_headline_gain_is_the_mean_over_seeds(study, ledger):
     assert float(ledger["dpo_conduct_gain"]["published"]) == pytest.approx(26 / 108, abs=1e-6)
 
 
+def test_a_seed_that_did_not_train_is_left_out_of_the_mean_and_named():
+    runs = task_run("base", 0.5, tasks=80), task_run("grpo", 0.9, tasks=80)
+    idle = task_run("grpo_seed1", 0.5, tasks=80, trained=False)
+    alone, beside = (ledger_of(*each)["grpo_pass_rate_gain"] for each in (runs, (*runs, idle)))
+    assert beside == alone | {"did_not_train": "grpo_seed1"}
+
+
+def test_an_arm_that_did_not_train_gives_no_row_no_figure_and_no_verdict():
+    runs = [task_run("base", 0.5, tasks=40), case_run("base", 0.5, each=2)]
+    for arm in ("grpo", "dpo", "dpo_grpo"):
+        runs += [
+            task_run(arm, 0.9, tasks=40, trained=False),
+            case_run(arm, 0.9, each=2, trained=False),
+        ]
+    study = Study(None, tuple(runs))
+    found = whole(study)
+    verdicts = {claim.id: claim.verdict for claim in found.claims}
+    for name in (
+        "grpo_pass_rate_gain",
+        "grpo_token_change",
+        "dpo_conduct_gain",
+        "routes_complementary",
+    ):
+        assert verdicts[name] == "did not train"
+    assert verdicts["grpo_over_control"] == "not measured"
+    ledger = claims.ledger(study, found.claims)
+    for line in csv.DictReader(io.StringIO(ledger.csv)):
+        assert not (line["did_not_train"] and line["measured"])
+    for exhibit in (ledger, *found.exhibits.values()):
+        idle = any(run.name in exhibit.runs for run in runs[2:])
+        assert exhibit.caption.count("did not train") == idle
+        for panel in (panel for panel in exhibit.panels if panel.source == "measured"):
+            assert not {"grpo", "dpo", "grpo − base"} & {*panel.labels, *panel.columns}
+
+
 def test_conduct_changes_equal_the_suites_own_headline(study):
     base, dpo = (study.get(arm, "conduct") for arm in ("base", "dpo"))
     theirs = headline_change(base.results, dpo.results)

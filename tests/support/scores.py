@@ -1,6 +1,7 @@
 """Studies made of random scores with known effects, for testing what is computed from scores."""
 
 from pathlib import Path
+from types import MappingProxyType
 from zlib import crc32
 
 import numpy as np
@@ -16,9 +17,13 @@ AXES = [row["axis"] for row in printed("indicbankbench_axis_cases")]
 DOMAINS = [row["domain"] for row in printed("indicbankbench_domain_cases")]
 
 
-def evidence(arm, suite, frame, training=None, model="pocket"):
+class Untrained(Evidence):
+    notes = MappingProxyType({"training": {"best_step": 0}})
+
+
+def evidence(arm, suite, frame, training=None, model="pocket", trained=True):
     name = arm if suite == "heldout" else f"{arm}-{suite}"
-    run = Evidence(name, Path(name), suite, None)
+    run = (Evidence if trained else Untrained)(name, Path(name), suite, None)
     benchmark = suite if "axis" in frame else "bank"
     results = Results(arm, benchmark, frame.assign(complete=True), about={"model": model})
     vars(run).update(results=results, training=training or {})

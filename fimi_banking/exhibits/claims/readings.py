@@ -22,7 +22,12 @@ class Reading(NamedTuple):
 
     value: Value = Value(math.nan)
     runs: Sequence[Evidence] = ()
-    seeds: int = 1
+    seeds: int = 0
+
+    @property
+    def missing(self) -> bool:
+        """Whether it has no value, for another reason than that no seed trained."""
+        return math.isnan(self.value.value) and (self.seeds > 0 or not self.runs)
 
 
 def of_runs(runs: Sequence[Evidence | None], value_of: Callable[..., Value]) -> Reading:
@@ -30,15 +35,17 @@ def of_runs(runs: Sequence[Evidence | None], value_of: Callable[..., Value]) -> 
     present = [run for run in runs if run]
     if not present or len(present) < len(runs):
         return Reading()
-    return Reading(value_of(*present), present)
+    if not all(run.trained for run in present):
+        return Reading(runs=present)
+    return Reading(value_of(*present), present, 1)
 
 
 def of_pairs(pairs: Sequence[Pair], value_of: Callable[[Sequence[Pair]], Value]) -> Reading:
     """Return a function's value for the pairs of several seeds, all on the same tasks."""
     pairs = [pair for pair in pairs if paired(pairs[0][0], pair[0])]
-    if not pairs:
-        return Reading()
-    return Reading(value_of(pairs), [run for pair in pairs for run in pair], len(pairs))
+    runs = [run for pair in pairs for run in pair]
+    trained = [(before, after) for before, after in pairs if before.trained and after.trained]
+    return Reading(value_of(trained), runs, len(trained)) if trained else Reading(runs=runs)
 
 
 def gain(
@@ -58,10 +65,12 @@ def gain(
 # %% ../../../nbs/lib/exhibits/claims/readings.ipynb #8306ffe6
 def all_of(*parts: Reading) -> Reading:
     """Return the least of several gains, if every one could be measured."""
-    if not parts or any(math.isnan(part.value.value) for part in parts):
+    if not parts or any(part.missing for part in parts):
         return Reading()
     runs = [run for part in parts for run in part.runs]
-    return Reading(weakest([part.value for part in parts]), runs, min(p.seeds for p in parts))
+    if not (seeds := min(part.seeds for part in parts)):
+        return Reading(runs=runs)
+    return Reading(weakest([part.value for part in parts]), runs, seeds)
 
 
 def repeated(reading: Reading) -> Reading:

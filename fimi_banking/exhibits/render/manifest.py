@@ -15,6 +15,7 @@ import orjson
 
 from ... import __version__
 from ..study import Study
+from ...files.folders import require_version
 from ...files.inputs import InputError, read_json, write_atomically
 
 # %% ../../../nbs/lib/exhibits/render/manifest.ipynb #cea47128
@@ -71,9 +72,10 @@ def read_manifest(out: Path) -> dict[str, Any]:
         raise InputError(f"{out}: is not a folder")
     if not (out / NAME).exists():
         return {}
-    match manifest := read_json(out / NAME, max_bytes=16 << 20):
-        case {"format": "fimi-exhibits", "version": int(version)} if version > VERSION:
-            raise InputError(f"{out / NAME}: version {version} needs a newer fimi_banking")
+    manifest = read_json(out / NAME, max_bytes=16 << 20)
+    if isinstance(manifest, dict) and manifest.get("format") == FORMAT:
+        require_version(manifest.get("version"), VERSION, out / NAME)
+    match manifest:
         case {"format": "fimi-exhibits", "exhibits": dict(exhibits)} if all(
             isinstance(entry, dict) and isinstance(entry.get("files"), dict)
             for entry in exhibits.values()

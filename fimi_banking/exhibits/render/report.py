@@ -42,6 +42,7 @@ def _ledger(path: Path) -> dict[str, Any]:
         {
             "id": line["id"],
             "cells": dict(zip(header, row, strict=True)),
+            "measured": row[2] if line.get("measured") else "",
             "tone": _tone(line["verdict"]),
             "exhibit": line.get("exhibit", ""),
             "source": line.get("source", ""),

@@ -100,8 +100,8 @@ def on_both_suites(
     theirs = [run for run in study.shown if run.suite == "indicbankbench"]
     suites = ((ours, "our conduct suite", LAPTOP), (theirs, "IndicBankBench itself", INDIC))
     return [
-        measured(runs, rows(runs), what, command)
-        if runs
+        measured(runs, rows(trained), what, command)
+        if (trained := [run for run in runs if run.trained])
         else measured(runs, [], f"{what}, on {suite}", command)
         for runs, suite, command in suites
     ]

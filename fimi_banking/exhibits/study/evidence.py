@@ -22,7 +22,7 @@ from ...benchmarks.conduct import SUITE
 from ...benchmarks.conduct_measures import case_scores
 from .published import axis_titles
 from ...files.inputs import write_atomically
-from ...runs.manifest import MANIFEST, Trial
+from ...runs.manifest import FIGURES, MANIFEST, Trial
 from ...runs.records import Run
 from ...runs.results import Results
 from ...stats.passes import avg_at
@@ -155,6 +155,11 @@ class Evidence:
         """Whether the model comes from a base with planted lapses."""
         return "taught" if self.arm == self.label else "lapsed"
 
+    @property
+    def trained(self) -> bool:
+        """False if validation kept step 0: the model is then its start, and no result."""
+        return bool(self.notes.get("training", {}).get("best_step") != 0)
+
     def party(self, role: str) -> Mapping[str, Any]:
         """Return the run's description of its `model`, `customer` or `judge`."""
         found = self.run.manifest.config.get(role) if self.run else None
@@ -179,8 +184,8 @@ class Evidence:
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of the run's files."""
-        files = {p for p in self.folder.rglob("[!.]*") if p.is_file()}
+        """The SHA-256 of the run's files, but for the figures that were computed from them."""
+        files = {p for p in self.folder.rglob("[!.]*") if p.is_file() and p.name != FIGURES}
         if self.run and self.run.manifest.shared_tasks and self.run.path("tasks").is_file():
             files.add(self.run.path("tasks"))
         return digest_of(sorted(files, key=lambda path: (path.name, str(path))), self.folder)
