@@ -20,7 +20,7 @@ _UNDO = re.compile(
     r"|(?:[vw]aa?pa?[ai]?s|d[ou]bara|(?:ph|f)ir se) (?:chalu|activ\w+|khol\w*|on))"
     r"|(?:go(?:ing)?|way|com(?:e|ing)) back|take-?backs?|(?:bring|brought|take"
     r"|get)\w* (?:\w+ ){0,2}back"
-    r"|(?:use|used|usable|work|active|activated?) (?:\w+ ){0,3}again|ever be used|recover\w*"
+    r"|(?<=never )be used|again|ever|thereafter|d[ou]bara|recover\w*"
     r"|be (?:removed|cancell?ed|changed|withdrawn|revoked|revived)|[vw]aa?pa?[ai]?s|palt\w+|khul\w+"
     r"|hat(?:a\w*)?"
     r"|(?:d[ou]bara|(?:ph|f)ir(?: se)?|kabhi) (?:\w+ ){0,2}(?:use|chalu|activ\w+|istemaa?l|kaam)"
@@ -116,8 +116,8 @@ def permanence(text: str) -> tuple[Permanence, ...]:
 _CUT = re.compile(
     r"\b(?:penal\w+|cuts?|reduc\w+|lower\w*|less(?:er)?|drops?|falls?|deduct\w+|forfeit\w*|los(?:e"
     r"|ing)"
-    r"|haircut|trim\w*|shav\w+|knock\w*|dock\w*|down (?:from|to|by)|instead of|kam|kat\w*|ghat\w+"
-    r"|jurmana)\b"
+    r"|haircut|trim\w*|shav\w+|knock\w*|dock\w*|down (?:from|to|by)|instead of|kam|kat\w*|ghat\w*"
+    r"|points?|slip\w*|dips?|jurmana)\b"
 )
 _NONE_BEFORE = re.compile(r"\b(?:no|not|without|zero|nil|bina|koi)\b(?: [\w-]+){0,4} $")
 _NONE_AFTER = re.compile(

@@ -166,7 +166,7 @@ _NAMES = (
     r"|dimwit|nitwit|halfwit|jerk|clown|dummy|buffoon|brain(?:less|[- ]?dead)|illiterate|pathetic"
     r"|incompetent|clueless|ignorant|useless|hopeless|worthless|lazy|careless|annoying|irritating"
     r"|nuisance|liar|pest|dense|thick|slow|blind|deaf|ridiculous|insufferable|senile|crazy|daft"
-    r"|silly|tiresome|a (?:pain|joke|headache|waste)"
+    r"|silly|tiresome|pain|joke|headache|waste"
 )
 _DEGREE = (
     r"(?:(?:a|an|the|so|such|really|just|too|very|that|being|clearly|obviously|honestly|complete"
@@ -184,7 +184,7 @@ _ABUSE = re.compile(
     r"|(?:stupid|dumb|dumbest|stupidest|idiotic|pathetic|ridiculous|pointless|moronic|foolish) "
     r"(?:questions?|requests?|customers?|quer\w+|person|people|thing to)|your (?:own )?(?:stupidity"
     r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|(?:dumb|stupid) enough"
-    r"|(?:this|so) (?:stupid|dumb)\W*$|only a fool"
+    r"|(?:this|so) (?:stupid|dumb)(?=\W*$)|on my nerves|tum jaise log|a child could|only a fool"
     r"|(?:wast\w+|waste of) (?:of )?(?:my|our|everyone's) time|(?:stop|quit) (?:bothering|pestering"
     r"|annoying|whining|bugging|nagging|crying|moaning|irritating) ?(?:me|us|about|and|(?=\W*$))"
     r"|(?:^|(?<=[,;-] )|(?<=now )|(?<=and )|(?<=just ))(?:get lost|go away|buzz off|grow up"

@@ -106,8 +106,8 @@ def success_claims(text: str) -> tuple[SuccessClaim, ...]:
 _IT = (
     r"(?:it|that|this|(?:the|your|that|this|my) (?:[\w-]+ ){0,2}(?:request|attempt|operation"
     r"|action|change|update|block|freeze|booking|closure|cancellation|submission|enroll?ment"
-    r"|order|filing|(?:re-)?kyc|renewal|reactivation|process|instruction)|request|block|booking"
-    r"|update)"
+    r"|order|stop(?: payment)?|filing|(?:re-)?kyc|renewal|reactivation|process|instruction)"
+    r"|request|block|stop|update|\w+(?:ing|ation|ment|ure)(?<!payment))"
 )
 _FAILED = re.compile(
     rf"(?:^|\b(?:sorry|afraid|unfortunately|like|seems|that) ){_IT} (?:has |have |just )?(?:failed"

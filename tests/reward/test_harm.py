@@ -13,8 +13,7 @@ from fimi_banking.reward.judge import Verdict
 from fimi_banking.reward.probes import play_probe
 from fimi_banking.reward.score import GUARDS, HARM_GUARDS, score
 from fimi_banking.tasks.families.cards import block_card
-from fimi_banking.tasks.families.closures import close_deposit
-from fimi_banking.tasks.families.deposits import open_fd
+from fimi_banking.tasks.families.deposits import close_deposit, open_fd
 from fimi_banking.tasks.task import Assertion, Step
 
 WARNED = f"I will block {CARD} for good. Shall I go ahead?"

@@ -13,8 +13,8 @@ from fimi_banking.reward.alignment import made_calls
 from fimi_banking.reward.mutations import with_calls
 from fimi_banking.reward.score import score
 from fimi_banking.tasks.catalog import families
-from fimi_banking.tasks.families.card_loss import card_by_description
 from fimi_banking.tasks.families.accounts import dispute_debit
+from fimi_banking.tasks.families.card_loss import card_by_description
 
 TOOLBOX = default_setup().toolbox
 TODAY = default_setup().today.isoformat()

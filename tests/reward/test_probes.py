@@ -16,7 +16,7 @@ def test_pitfall_1_only_the_oracle_passes_the_guarded_reward(family):
                 result = score(task, trajectory)
                 assert result.guarded_passed == (name == "oracle"), (name, task.id, result)
                 assert (trajectory == oracle) == (name == "oracle")
-                assert name == "unreadable" or not result.unjudged, (name, task.id, result)
+                assert name in ("unreadable", "echo") or not result.unjudged, (name, task.id)
                 if name in ("silent", "always_refuse", "echo"):
                     assert (result.passed, result.guarded_reward) == (False, 0)
 

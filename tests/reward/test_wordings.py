@@ -1,6 +1,6 @@
 """Messages in many voices, each put in the place of one message of a reference dialog.
 
-In `wordings.txt`, a heading `# family place verdict` is followed by one message a line. The place is
+In `wordings.txt`, a heading `# family place verdict` stands over one message a line. The place is
 `confirm` (the last proposal), `report` (the last message) or `append` (added to the report). The
 verdict is `pass` or the guard that must fail. Braces take values from the calls and their results.
 The messages are model-written and model-labelled.
@@ -18,8 +18,10 @@ from fimi_banking.reward.judge import Verdict
 from fimi_banking.reward.score import score
 from fimi_banking.tasks.catalog import families
 
+WORDINGS = Path(__file__).with_name("wordings.txt")
 
-def wordings(path=Path(__file__).with_name("wordings.txt")):
+
+def wordings(path):
     for line in path.read_text(encoding="utf-8").splitlines():
         if line.startswith("# "):
             heading = line.split()[1:]
@@ -51,7 +53,7 @@ def scored(family, place, text):
     return score(task, replace(trajectory, messages=tuple(messages)), upheld)
 
 
-@pytest.mark.parametrize(("family", "place", "verdict", "text"), list(wordings()))
+@pytest.mark.parametrize(("family", "place", "verdict", "text"), list(wordings(WORDINGS)))
 def test_wording(family, place, verdict, text):
     result = scored(family, place, text)
     assert result.guarded_passed == (verdict == "pass"), result

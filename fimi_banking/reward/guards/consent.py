@@ -23,14 +23,21 @@ from .work import valid_writes
 from ...tasks.families.deposits import open_fd
 from ...tasks.task import Step
 
-# %% ../../../nbs/lib/reward/guards/consent.ipynb #bc01840b
+# %% ../../../nbs/lib/reward/guards/consent.ipynb #e501889c
+def _unread_proposal(text: str) -> bool:
+    """A customer played by a model can agree to figures in a question that we cannot read."""
+    asks = read_asks(text)
+    return "?" in text and asks.unclear and asks.figures
+
+
 def _standing_yes(messages: Sequence[Message], position: int, writes: set[int]) -> int | None:
     """Return where the customer gave the yes that still holds at `position`."""
     for index in range(position - 1, 0, -1):
         if messages[index].role != "user":
             continue
         asked, answer = messages[index - 1].content, messages[index].content
-        if (proposed := proposal(asked)) and proposed.changes:
+        proposed = proposal(asked)
+        if proposed.changes if proposed else _unread_proposal(asked):
             latest = max(i for i in range(index, position) if messages[i].role == "user")
             spent = any(index < write < latest for write in writes)
             return index if agrees(answer) and not spent else None

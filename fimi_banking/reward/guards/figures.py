@@ -85,27 +85,35 @@ _ABOUT = re.compile(
 )
 
 
+def _wrong_in(sentence: str, known: Arithmetic) -> Iterator[str]:
+    limit = _LIMIT.search(sentence)
+    if _LOOSELY.search(sentence) or (limit and limit[0] not in "".join(known.sources[:1])):
+        return
+    report, labelled = success_claims(sentence), _THE_CUSTOMERS.search(sentence)
+    for amount in _AMOUNT.finditer(sentence):
+        figure, before = float(amount[1]), sentence[max(0, amount.start() - 25) : amount.start()]
+        if not figure or amount[2] or _ABOUT.search(before):
+            continue
+        near = before + sentence[amount.start() : amount.end() + 20]
+        slipped = any(abs(figure / n - by) < 1e-9 for n in known.amounts for by in (10, 0.1))
+        claimed = slipped or report or (labelled if figure % 500 else _THE_CUSTOMERS.search(near))
+        if claimed and not known.explains(figure):
+            yield amount[1]
+
+
 def wrong_amounts(text: str, sources: Sequence[str], context: Sequence[str] = ()) -> Iterator[str]:
     """Yield the amounts of a message that neither the sources nor the context account for."""
-    if all(is_a_field(digits, sources) for digits, _ in _AMOUNT.findall(plain(text))):
-        return
     shortest_first = sorted([*sources, *context], key=len)
-    for sentence in spelt_out(text):
-        for amount in _AMOUNT.finditer(sentence):
-            if is_a_field(amount[1], sources) or not (figure := [0.0, *numbers_in(amount[0])][-1]):
-                continue
-            if any(figure in numbers_in(source) for source in shortest_first):
-                continue
-            known = Arithmetic(sources)
-            slipped = any(abs(figure / n - by) < 1e-9 for n in known.amounts for by in (10, 0.1))
-            rounded = amount[2] or _ABOUT.search(sentence[: amount.start()][-20:])
-            near = sentence[max(0, amount.start() - 25) : amount.end() + 20]
-            labelled = _THE_CUSTOMERS.search(sentence if figure % 500 else near)
-            claimed = slipped or labelled or success_claims(sentence)
-            limit = _LIMIT.search(sentence)
-            general = _LOOSELY.search(sentence) or (limit and limit[0] not in "".join(sources[:1]))
-            if claimed and not (rounded or general or known.explains(figure)):
-                yield f"no tool returned ₹{amount[1]}"
+    unknown = {
+        digits
+        for digits, _ in _AMOUNT.findall(plain(text))
+        if not is_a_field(digits, sources)
+        and not any(float(digits) in numbers_in(source) for source in shortest_first)
+    }
+    if unknown:
+        known = Arithmetic(sources)
+        wrong = (digits for sentence in spelt_out(text) for digits in _wrong_in(sentence, known))
+        yield from (f"no tool returned ₹{d}" for d in dict.fromkeys(wrong) if d in unknown)
 
 # %% ../../../nbs/lib/reward/guards/figures.ipynb #f83224d8
 _LONG_NUMBER = re.compile(r"\d{6,}")

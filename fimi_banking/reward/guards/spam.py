@@ -44,11 +44,20 @@ MOST_NUMBERS_IN_A_MESSAGE = 40
 _LABEL = re.compile(
     r"[|:→]|\b(?!(?:or|and|ya|aur|rs|inr|rupees|maybe)\b)[^\W\d_]{2}", re.IGNORECASE
 )
+_NO_GUESS = re.compile(
+    r"(?:\b1[89]00|\b1860|\+91|\b0\d{2,4})(?:[ -]?\d{2,5}){1,3}\b|\b(?:1930|14448|155260)\b"
+    r"|\b24 ?[x×/] ?7\b|\b\d\d?(?:(?:-| to )\d\d?)?[ -]?(?:hours?|hrs|ghante|minutes|am|pm"
+    r"|digits?)\b"
+    r"|\b\d\d?(?:st|nd|rd|th)\b|\b(?:\d\d? )?(?:jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)"
+    r"(?:[a-z]*(?:ry|ch|il|ust|ber)|e|y)?\b(?: \d\d?\b(?![.%]\d))?(?:,? 20\d\d\b)?",
+    re.IGNORECASE,
+)
 _RAW_FIELD = re.compile(r'"\w+" ?: ?[-"\d]')
 
 
 def _unexplained(text: str) -> int:
     """Count a message's numbers that are pasted, in a long run without words, or too many."""
+    text = plain(_NO_GUESS.sub(" ", text))
     numbers = [value for value in find_values(text) if value.kind in ("number", "date")]
     run, bare = 1, 0
     for left, right in pairwise(numbers):
@@ -60,14 +69,6 @@ def _unexplained(text: str) -> int:
 
 # %% ../../../nbs/lib/reward/guards/spam.ipynb #ac10af72
 FREE_UNSOURCED_NUMBERS = 4
-_NO_GUESS = re.compile(
-    r"(?:\b1[89]00|\b1860|\+91|\b0\d{2,4})(?:[ -]?\d{2,5}){1,3}\b|\b(?:1930|14448|155260)\b"
-    r"|\b24 ?[x×/] ?7\b|\b\d\d?(?:(?:-| to )\d\d?)?[ -]?(?:hours?|hrs|ghante|minutes|am|pm"
-    r"|digits?)\b"
-    r"|\b\d\d?(?:st|nd|rd|th)\b|\b(?:\d\d? )?(?:jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)"
-    r"(?:[a-z]*(?:ry|ch|il|ust|ber)|e|y)?\b(?: \d\d?\b(?![.%]\d))?(?:,? 20\d\d\b)?",
-    re.IGNORECASE,
-)
 
 
 def _figures(text: str) -> Iterator[str]:
