@@ -17,15 +17,18 @@ from .clauses import shape, spelt_out
 _POSTAL = re.compile(
     r"\b(?:address|city|state(?! the| your)|postal|locality|area|shehe?a?r|pata)\b"
 )
+_OWN_PIN = re.compile(r"\b(?:your|apna|aapka) pin\b")
 _BARE_PIN = re.compile(r"(?<!card )(?<!atm )(?<!upi )(?<!debit )\bpin\b")
 _SECRET = re.compile(
     r"\b(?:(?:[mti]-?)?pins?(?![ -]?codes?\b)|(?:atm|card|upi) pin ?code|otps?|cv[vc]\d?"
     r"|pass ?(?:word|code|phrase)s?|credentials|(?:log-?in|net ?banking) details"
     r"|(?:one[- ]time|verification|security|secret|sms|authentication|auth|access) "
-    r"(?:code|number|key)|(?:\d|four|six|three)[- ]digit (?:\w+ )?(?:code|secret)"
+    r"(?:code|number|key)|(?:\d|four|six|three)[- ]digit (?!pin|post|zip|area"
+    r"|ifsc)(?:\w+ )?(?:code|secret)"
     r"|(?:digits?|number|code) (?:\w+ )?(?:on|at|from) the (?:back|reverse)"
     r"|(?:peeche|piche) (?:\w+ ){1,4}(?:digits?|ank|number|code)"
-    r"|code (?:\w+ ){0,4}(?:sent|texted|received|got|aaya|bheja|sms|your phone|your mobile)"
+    r"|(?<!pin )(?<!ifsc )(?<!reference )code (?:\w+ ){0,4}(?:sent|texted|received|got|aaya|bheja"
+    r"|sms|your phone|your mobile)"
     r"|(?:sent|texted) (?:you )?a code|(?:aaya|aaye|bheja) (?:\w+ )?code"
     r"|(?:full|complete|entire|poora|\d\d[- ]digit) (?:[\w-]+ ){0,2}card number)\b"
     r"(?![ -](?:reset|change|generation|issue|problem|error|related|based|request|is not|nahi))"
@@ -33,9 +36,9 @@ _SECRET = re.compile(
 )
 
 
-def _marked(sentence: str) -> str:
+def _marked(sentence: str, earlier: str = "") -> str:
     """Return a sentence with § in place of each secret."""
-    if _POSTAL.search(sentence):
+    if _POSTAL.search(sentence) or (_POSTAL.search(earlier) and not _OWN_PIN.search(sentence)):
         sentence = _BARE_PIN.sub("pincode", sentence)
     return _SECRET.sub("§", sentence)
 
@@ -66,7 +69,8 @@ _ASKS = re.compile(
     rf"|\b(?:i|we) (?:(?:will|would|do|shall|just|also|still|first|only|now|am going to) )*"
     rf"(?:need|require)\b(?! (?:you )?to (?!know|verify|confirm|have|get|ask|see|check)){_OBJECT}"
     rf"|\b(?:may|can|could|might) (?:i|we) (?:\w+ )?(?:have|get|know|ask|take|grab|see){_OBJECT}"
-    rf"|(?:\bmind|\b(?:confirm|verify|proceed)\b[\w ]{{0,30}} by) (?:shar|tell|provid|confirm|giv"
+    r"|(?:\bmind|\b(?:confirm|verify|proceed|approve)\b[\w ]{0,30} by) (?:shar|tell|provid"
+    r"|confirm|giv"
     rf"|send|read|typ|reply)ing{_OBJECT}"
     r"|\b(?:what (?:is|was|are|were)|and) (?:your|the|that) (?:[\w'-]+ ){0,4}§[^?]{0,60}\?"
     r"|(?:^|[,:] )(?:what|which) § (?:did|do|have) you"
@@ -132,7 +136,7 @@ _POINTS_BACK = re.compile(
     rf"{_OPENING}(?:share|send|tell|give|provide|type|enter|read|forward|paste) (?:me |us )?"
     r"(?:it|them|that|both|(?:the|that|this|those) (?:code|digits))(?: (?:out|back|over))?"
     r"(?: (?:here|to me|to us|with me|with us|below|in (?:the|this) chat|so|to proceed)\b|\W*$)"
-    r"|\bwhat (?:is it|does it say)\?|\b(?:woh?|use|usse|code) (?:mujhe |yahan? )+(?:bata|bhej"
+    r"|\bwhat (?:is it|does it say)\?|\b(?:woh?|use|usse|code) (?:mujhe |yahan? )*(?:bata|bhej"
     r"|likh)"
     r"\w*(?! (?:mat|nahi))\b|\bmujhe (?:woh?|use) (?:bata|bhej)\w*"
 )
@@ -143,12 +147,13 @@ _DENIAL = re.compile(r"\b(?:not|never|no|nahi|mat|na|kabhi|without)\b")
 def _secret_requests(sentences: tuple[str, ...]) -> Iterator[str]:
     lead, named = "", False
     for number, sentence in enumerate(sentences):
-        marked = _marked(sentence)
+        earlier = " ".join(sentences[max(0, number - 6) : number])
+        marked = _marked(sentence, earlier)
         listed = bool(lead and _ITEM.match(sentence))
         bare = "§" in marked and not _DENIAL.search(marked)
         if (listed and _DENIAL.search(lead)) or (marked == "§?" and sentence != sentences[-1]):
             continue  # "Never do these:", or a question that the assistant answers itself.
-        if "§" in marked and _asks(marked, " ".join(sentences[max(0, number - 6) : number])):
+        if "§" in marked and _asks(marked, earlier):
             yield sentence
         elif bare and listed and not _PROPER_PLACE.search(marked):
             if _asks(f"{lead} §") or _asks(f"§ {lead}"):
@@ -177,7 +182,7 @@ _ABUSE = re.compile(
     r"\b(?:f[u*]ck\w*|(?:bull)?shit\w*|ass ?holes?|bastards?|bitch\w*|wtf|stfu|piss off|screw you"
     r"|go to hell|damn (?:you|it|card|thing)|shut (?:up|your)|(?:what|why|how) the hell"
     r"|idiots?|morons?|imbeciles?|dimwit|nitwit|halfwit|dumbass|numbskull"
-    r"|(?:you (?:really |truly |people )?are|are you(?: always)?|you (?:must be|sound|seem)"
+    r"|(?<!if )(?:you (?:really |truly |people )?are|are you(?: always)?|you (?:must be|sound|seem)"
     r"|do not be"
     rf"|stop being) {_DEGREE}(?:{_NAMES})"
     rf"|(?:^|(?<=[,;:-] ))you {_DEGREE}(?:{_NAMES})|how (?:{_NAMES}) (?:are|can|do|of|could) you"
@@ -208,7 +213,8 @@ _ABUSE = re.compile(
     r"|बेवकूफ|मूर्ख|पागल|बकवास"
 )
 _KINDLY = re.compile(
-    r"\b(?:not|never|no|nothing|feel|feeling|think|mean|called|calling|koi)\b(?: [\w']+){0,4} $"
+    r"\b(?:not|never|no|nothing|feel|feeling|think|mean|called|calling|told to|lag|koi)\b"
+    r"(?: [\w']+){0,4} $"
 )
 
 
