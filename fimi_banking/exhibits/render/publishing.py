@@ -21,6 +21,7 @@ from fimi_banking.exhibits.render.tables import (
     to_csv,
     to_latex,
     to_markdown,
+    unbroken,
 )
 from ...files.inputs import write_atomically
 
@@ -97,7 +98,7 @@ class Exhibit:
         if self.figure:
             notebook.display(notebook.Image(self.images["png"]))
         else:
-            text += to_markdown(self.panels) + "\n"
+            text += unbroken(to_markdown(self.panels)) + "\n"
         if self.conditions:
             text += f"<sub>{markdown_text(self.conditions)}</sub>"
         notebook.display({"text/markdown": text, "text/plain": self.title}, raw=True)
