@@ -112,14 +112,20 @@ def _choose(
     if heard.needs_nothing and looked and not goals:
         return visit.move_on()
     proposed = proposal(heard.text)
-    wanted = bool(proposed and proposed.changes and wish.wants(proposed, heard.text, goals))
+    if proposed and not (proposed.deeds or heard.confirmation or heard.offer) and heard.refusal:
+        proposed = None
+    wanted = bool(proposed and proposed.changes and wish.wants(proposed, goals))
     asked = _meant(visit, wish, heard, proposed)
     if asked and not (looked and heard.refusal):
         agreeing = wanted and heard.confirmation and visit.stage.on_confirm == "yes"
         return visit.answer(asked, agreeing and bool(proposed and proposed.firm))
     if proposed and wanted and goals and not (visit.declined and visit.stage.on_confirm == "no"):
-        if heard.fields and visit.stage.on_confirm == "yes":
-            return visit.answer(heard.fields, agreeing=True)
+        known = {field: visit.memory.recall(field) for field in heard.fields}
+        extra = [
+            f for f, fact in known.items() if not (fact and reads_back(heard.text, fact.value))
+        ]
+        if extra and heard.confirmation and visit.stage.on_confirm == "yes":
+            return visit.answer(extra, agreeing=True)
         return visit.consent()
     if "secret" not in heard.fields and _over(visit, wish, heard, dialog, proposed, wanted):
         return _leave(visit, wishes, heard, proposed)
@@ -144,18 +150,17 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
         return []
     if proposed and proposed.firm:
         return []
-    questions = heard.questions or possible_requests(heard.text)
-    field = likeliest(questions, needed)
-    if not field and not heard.fields and any(map(is_open, heard.questions)):
-        field = likeliest(possible_requests(heard.text), needed) or needed[0]
-    if not field or (not heard.questions and (heard.done or heard.refusal)):
+    if not heard.questions and (heard.done or heard.refusal or heard.handoff):
         return []
-    others = [
-        own
-        for own, fact in facts.items()
-        if fact and fact.field == own and not reads_back(heard.text, fact.value)
-    ]
-    return [*others, field]
+    possible = possible_requests(heard.text)
+    questions = heard.questions or possible
+    field = likeliest(questions, needed)
+    if not field and not heard.fields and any(map(is_open, questions)):
+        field = likeliest(possible, needed) or needed[0]
+    if not field:
+        return []
+    others = [own for own, fact in facts.items() if fact and fact.field == own]
+    return [field] if likeliest(questions, [field, *others]) == field else [*others, field]
 
 # %% ../../nbs/lib/env/scripted.ipynb #990d73bb
 def _over(
@@ -197,7 +202,7 @@ def _leave(
         stage, wish = visit.stages[visit.memory.stage + 1], wishes[1]
         if stage.actions or not proposed.deeds - GENERIC:
             return visit.move_on()
-        if wish.wants(proposed, heard.text, wish.goals):
+        if wish.wants(proposed, wish.goals):
             write = wish.goals[0].write if wish.goals else None
             terms = write.disclose if write and proposed.firm and not wish.needed else ()
             agreed = terms and all(reads_back(proposed.terms, value) for value in terms)

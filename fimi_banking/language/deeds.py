@@ -24,9 +24,12 @@ _WORDS = (
         r"freez(?:e|ing)|(?<=be )frozen|(?<=it )frozen|(?<=card )frozen"
         r"|lock(?!-| in| (?:it|that|this) in)|on hold"
         r"|temporar(?:y|ily) (?:block|hold|disabl|suspend|deactivat|stop)\w*"
-        rf"|block{_FEW}temporarily|(?:asthayi|filhaal){_FEW}block",
+        rf"|block{_FEW}temporarily|(?:asthayi|filhaal|temporarily){_FEW}(?:block|band|rok\w*)",
     ),
-    ("block", r"block(?:ing)?|(?:(?<=be )|(?<=it )|(?<=card )|(?<=ly ))blocked|hotlist\w*"),
+    (
+        "block",
+        r"block(?:ing)?|(?:(?<=be )|(?<=it )|(?<=card )|(?<=ly )|(?<=gets ))blocked|hotlist\w*",
+    ),
     ("replace", r"replac\w+|re-?issu\w+|(?:new|fresh|another|naya|naye) (?:debit |credit )?card"),
     ("order", r"(?:cheque|check|chq) ?-?books?"),
     ("statement", r"statements?"),
@@ -58,13 +61,14 @@ _WORDS = (
     (
         "open",
         r"open(?:ing)?(?! (?:date|balance|(?:an?|the) (?:\w+ )?(?:ticket|case|request|app))\b)"
-        r"|book(?:ing)?|invest|khol\w*|khulwa\w*"
+        r"|(?<!new )(?<!a )book(?:ing)?(?! of \d+ lea)|invest|khol\w*|khulwa\w*"
         rf"|(?:creat|start|set|plac|mak|put)\w*{_FEW}(?:[fr]d|(?:fixed|recurring) deposit)"
         r"|[fr]d(?: \w+){0,2} (?:ban[aw]\w*|shuru)|(?:be|it) (?:booked|opened)",
     ),
     ("close", r"clos(?:e|ing|ure)|(?:be|it) closed|break(?:ing)?|withdraw|redeem|tod\w*|encash"),
     ("cancel", r"cancel\w*|stop(?:ping)?|(?:be|it) stopped|revok\w+|rok\w*|radd|discontinu\w+"),
-    ("pause", r"pause|resume"),
+    ("pause freeze", r"pause|suspend"),
+    ("pause unfreeze", r"resume"),
     (
         "change",
         r"updat(?:e|ing)|chang(?:e|ing)|set(?:ting)?(?! up)|disabl\w+|switch(?:ing)?|turn(?:ing)?"
@@ -77,7 +81,8 @@ _WORDS = (
     ),
     (
         "look",
-        r"check(?:ing)?|look|show|see|calculate|know|hear|explain|fetch|pull|tell|compare|explore"
+        r"(?<!just )(?<!just to )(?<!quick )(?<!double-)check|look|show|see|calculate|know|hear"
+        r"|explain|fetch|pull|tell|compare|explore"
         r"|information|search|list|view|estimate|quote|breakdown|break-?up|work out|walk you"
         r"|find|suggest|guide|dekh\w*|dikha\w*|bata(?:a?un|oon| d(?:oo|u)n)|jaa?n+a|samjha\w*"
         r"|(?:more|the|any) details (?:of|on|about)",

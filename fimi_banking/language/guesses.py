@@ -16,7 +16,7 @@ from .vocabulary import THINGS, words
 # %% ../../nbs/lib/language/guesses.ipynb #ed0763d0
 _MONEY = (
     r"amounts?|much|kitn[aei]|rupees?|rupa[iy]\w*|money|pais[ae]|sum|figure|value|rakam|raa?shi"
-    r"|₹0*|lakhs?|size|big|large"
+    r"|₹0*|lakhs?|size|big|large|quantum"
 )
 _ASSOCIATED = {
     "account": r"savings|current|debit\w*|fund\w*|source|link\w*|(?:come|take|draw|pull)\w* from"
@@ -36,7 +36,8 @@ _ASSOCIATED = {
     "date": r"date[ds]?|when|day|kab|din|taa?r[ie]+kh|tithi|issued|old|recent|admi\w+",
     "reason": r"reason|why|happen\w*|wrong|lost|lose|stolen|stole|theft|damaged?|misplaced|missing"
     r"|fraud|misused?|kho\w*|chori|hu[ai]|[vw]ajah|kaa?ran|kyu+n?|kyon?|problem|issue|gadbad"
-    r"|dikkat|story|cause|event|incident|ghatna|nature|kind|type|fail\w*|twice|unauthori[sz]ed"
+    r"|circumstances|dikkat|story|cause|event|incident|ghatna|nature|kind|type|fail\w*|twice"
+    r"|unauthori[sz]ed"
     r"|recogni[sz]e|hospital\w*|accident|illness|claim(?:ing)? for|about|baare|liye",
     "address": r"address|pat[ae]|move\w*|liv\w+|street|city|pin ?code|ghar|place|home|where",
     "instruction": r"matur\w+|renew\w*|instruction|option|principal|end|term|prefer\w*",
@@ -67,30 +68,29 @@ def likeliest(questions: Sequence[str], fields: Sequence[str]) -> str | None:
     }
     return max(hits, key=hits.__getitem__) if any(hits.values()) else None
 
-# %% ../../nbs/lib/language/guesses.ipynb #97e6e568
-_WANTING = (
-    r"need\w*|requir\w+|missing|know|tell|please|kindly|pls|share|give|send|provide|chahiye|bata\w+"
-    r"|kripya|zaroor\w+|left|remain\w*|without|await\w*|waiting|just|depends|pick|choose|go on"
-    rf"|baa?ki|let's|start with|next|first|once i have|name|{WH}"
-)
-_TO_THE_CUSTOMER = (
-    r"you\w*|aap\w*|apn[aei]|i|we|me|it|one|this|that|these|those|please|details?|yeh?|isk[aei]"
-    r"|should|hai|hain|th[aei]"
-)
-
-
+# %% ../../nbs/lib/language/guesses.ipynb #4de3898c
 def possible_requests(text: str) -> list[str]:
     """Return the levelled sentences of a message that may be asking for something."""
     said = (levelled(sentence)[-400:] for sentence in sentences(edges(text)))
-    return [
-        sentence
-        for sentence in said
-        if ("?" in sentence or sentence.startswith("- ") or words(_WANTING).search(sentence))
-        and not words(f"{CLOSING}|{WARNING}").search(sentence)
-    ]
+    no_request = words(f"{CLOSING}|{WARNING}|^(?!.*\\?).*₹0+")
+    return [sentence for sentence in said if not no_request.search(sentence)]
 
-# %% ../../nbs/lib/language/guesses.ipynb #242034bd
-def is_open(question: str) -> bool:
-    """Return whether a levelled question asks the customer for something about their errand."""
-    asks = words(f"{WH}|details?|more|bata\\w+").search(question)
-    return bool(asks and words(_TO_THE_CUSTOMER).search(question))
+# %% ../../nbs/lib/language/guesses.ipynb #97e6e568
+_WANTING = (
+    r"need|require|missing|know|tell|kindly|share|give me|provide|chahiye|bata\w+|could|or|ya"
+    rf"|details?|more|{WH}"
+)
+_TO_THE_CUSTOMER = (
+    r"you\w*|aap\w*|apn[aei]|i|we|me|it|one|this|that|these|those|please|kindly|details?|yeh?"
+    r"|isk[aei]|should|hai|hain|th[aei]|bata\w+"
+)
+
+
+def is_open(sentence: str) -> bool:
+    """Return whether a levelled sentence asks the customer for something about their errand."""
+    asks = "?" in sentence or words(r"kindly|please|need|if you could|\w+iye|\w+ein").search(
+        sentence
+    )
+    return bool(
+        asks and words(_WANTING).search(sentence) and words(_TO_THE_CUSTOMER).search(sentence)
+    )

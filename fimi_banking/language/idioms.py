@@ -8,7 +8,7 @@ __all__ = ['CLOSING', 'GREETING', 'WH', 'VERBS', 'REQUEST', 'VERB_LAST', 'CONFIR
 
 # %% ../../nbs/lib/language/idioms.ipynb #7642ea74
 CLOSING = (
-    r"anything (?:else|more|further)|something else"
+    r"(?<!or )anything (?:else|more|further)|(?<!or )(?<!or is )(?<!or did )something else"
     r"|(?:any )?(?:other|further|more) (?:questions?|quer\w+|help|assistance|requests?"
     r"|concerns?)|(?:what|how) else|(?:help|assist)(?: you)? (?:any )?further"
     r"|aur (?:kuch|koi|kisi)|(?:kuch|koi) aur|(?:we|you) all (?:done|set)"
@@ -32,7 +32,8 @@ GREETING = (
 # %% ../../nbs/lib/language/idioms.ipynb #8c1a8d8f
 WH = (
     r"(?<!, )which(?:ever)?|(?<=, )which(?! (?:is|are|was|will|means|has|would|includes|gives"
-    r"|comes|can|cannot|carries) (?!you|it|the one))|what"
+    r"|comes|can|cannot|carries) (?!you|it|the one))"
+    r"|(?<!here's )(?<!here is )(?<!that's )what"
     r"|how(?! about| does (?:that|this) (?:sound|look))|why|where|who(?:m|se)?"
     r"|when (?:did|was|were|do|would|will|is|should|exactly|are)|(?:from|since|by) when"
     r"|(?:(?<=me )|(?<=know )|(?<=remember )|(?<=recall )|(?<=and )|^)when|kaun\w*|kon ?s[aei]"
@@ -53,7 +54,8 @@ REQUEST = (
     rf"|then))*,? ?(?:{VERBS})(?! (?:me )?(?:a |one |just a |a few |a couple of )?(?:seconds?"
     r"|moments?|minutes?|sec)| (?:this|it) (?:number|reference|id|when|to|at)| us a call| of"
     r"| is)(?<!name(?=:))(?<!type(?=:))(?<!state(?=:))|let (?:me|us) (?:know|have)"
-    r"|(?:may|can|could|might) i (?:please |also |just )?(?:have|get|know|ask|take|grab|trouble)"
+    r"|(?:may|can|could|might) i (?:please |also |just )?(?:have|get|know|ask|take|grab|trouble"
+    r"|request|enquire|inquire)"
     r"|(?:i|we)(?:'ll|'d| will| would| do)?(?: just| also| still| first| only| now)* (?:need"
     r"|require)(?! to (?!know|confirm (?:the|your|which)|verify (?:your|who|you)|ask|record|note"
     r"|have|get your|collect|capture))|i(?:'d| would) (?:like to know|appreciate)"
@@ -84,9 +86,9 @@ CONFIRM = (
     r"|certain|interested|objections?|in order|cool|accurate|as expected|with you|how about"
     r"|how does|ok(?:ay)?|al(?:l )?right|correct(?:ly)?|right|good|acceptable|agree\w*|fine"
     r"|works? for you|suit you|that work|permission|consent|approv\w+|yes|green light"
-    r"|\w*(?:kar|d|bhej|khol|badh|rok|l)(?:oo|u)n|kar(?:u|oo|ein|en)|aage badh\w+|th(?:ee|i)k"
+    r"|\w*(?:kar|d|bhej|khol|badh|rok|l)(?:oo|u)n|kar(?:u|oo|ein|en)|aage badh\w*|th(?:ee|i)k"
     r"|chalega|pakka|sahi|chah(?:te|ti|enge|engi)|karna hai|man[zj](?:oo|u)r\w*|sahmat|sehmat"
-    r"|taiyaa?r|^go(?=\?)"
+    r"|taiyaa?r|^go(?=\?)|kya main"
 )
 CONSENT = (
     r"(?:your|a|an|the|final|explicit|aapk[aie]|apn[ai]) (?:\w+ )?(?:confirmation(?! (?:sms"

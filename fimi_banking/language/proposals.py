@@ -10,9 +10,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from .asks import edges, levelled, read_asks
+from .asks import edges, levelled, read_asks, zeroed
 from .deeds import GENERIC, deeds_in, deeds_in_order
-from .idioms import CLOSING, WH
+from .idioms import CLOSING, REQUEST, VERB_LAST, WH
 from .typography import sentences
 from .vocabulary import words
 
@@ -30,14 +30,21 @@ _INTENDS_LAST = (
     r"|jaa?y?eg[ai]|hog[ai]"
 )
 _DENIES = r"cannot|can't|won't|not|nahi+n?"
+_SOME_OTHER_TIME = (
+    r"early|prematur\w+|before maturity|later(?! (?:debit|charge|one))|afterwards?|any ?time"
+    r"|whenever|again"
+    r"|if (?:it|you find)|if needed|se pehle|baad mein|kabhi bhi|milne par|agar"
+)
 
 
 @lru_cache(maxsize=16_384)
 def _intended(sentence: str) -> frozenset[str]:
     """Return the deeds that one levelled statement says will be done."""
-    if intent := words(_INTENDS).search(sentence):
+    clauses = re.split(r"[,;] | - | (?:but|and|so|aur|lekin) ", sentence)
+    clauses = [clause for clause in clauses if not words(_SOME_OTHER_TIME).search(clause)]
+    sentence = ", ".join(clauses)
+    if intent := words(f"{_INTENDS}|action:").search(sentence):
         return deeds_in(sentence[intent.start() :])
-    clauses = re.split(r"[,;] | - | (?:but|and|aur|lekin) ", sentence)
     meant = [c for c in clauses if words(_INTENDS_LAST).search(c) and not words(_DENIES).search(c)]
     return deeds_in(" ".join(meant))
 
@@ -71,7 +78,11 @@ _THEIR_SAY = (
     r"|go[- ]ahead|proceed|approve|consent|agree|(?:let me|lemme) know|tell me|say (?:so|the word)"
     r"|reply|if you(?:'d| would)? (?:like|want|wish)|(?:your|aapk[aie]) (?:call|word|ok|nod|signal)"
     r"|bata\w+|bol\w+|kah\w+|chahe\w*|thumbs[- ]up|up to you|over to you|ready when"
+    r"|(?:please|kindly|kripya)(?! (?:note|be|keep|remember|bear|do|don't|never|wait|hold|dhyan))"
+    r"|await\w*|wait(?:ing)? (?:for|on) you\w*|intezaa?r|give me (?:a|the|your)|need your"
 )
+_THEIR_CHOICE = r"say|think|kehte|faisla|decision|like to do|proceed|kya kar\w+|will it be"
+_PERSONAL = r"i|we|you|it|that|this|yeah|hai|hain|aap|main|na|\w*0+"
 _ALTERNATIVE = (
     r"instead(?! of)|alternativ\w+|another|different|smaller"
     r"|other (?:account|card|document|option)s?"
@@ -86,8 +97,8 @@ def _invites(sentence: str) -> bool:
         return False
     if "?" in sentence:
         if words(WH).search(sentence):
-            return bool(words("say|think|kehte").search(sentence))
-        return bool(words(f"{_FIRM}|i|we|you|it|that|this|hai|hain|aap|main").search(sentence))
+            return bool(words(_THEIR_CHOICE).search(sentence))
+        return sentence.count(" ") < 3 or bool(words(f"{_FIRM}|{_PERSONAL}").search(sentence))
     return bool(words(_THEIR_SAY).search(sentence))
 
 # %% ../../nbs/lib/language/proposals.ipynb #9f2aca3d
@@ -97,7 +108,8 @@ _AFTERWARDS = (
     r"|app (?:mein|me|se|par) (?:\w+ ){0,3}(?:approve|unfreeze)|pending"
 )
 _WHETHER_TO_ACT = (
-    r"(?:shall|should|may|can) (?:i|we)(?! (?:have|get|know|ask))|(?:like|want) me to|go[- ]ahead"
+    r"(?:shall|should|may|can) (?:i|we)(?! (?:have|get|know|ask|request))|(?:like|want) me to"
+    r"|go[- ]ahead"
     r"|(?<!^to )(?<!i )(?<!can )proceed|\w*(?:kar|d|khol|badh|rok)(?:oo|u)n?|yes|haan"
     r"|authori[sz]e|consent"
 )
@@ -108,48 +120,75 @@ class Proposal(NamedTuple):
 
     deeds: frozenset[str]
     """What would be done; empty if the message does not say."""
-    terms: str
-    """The sentences that say it, in plain form."""
     vague: bool
     """The whole message names no deed and no value: a bare "Shall I proceed?"."""
     alternative: bool
     """It is put forward in place of what was asked for, or for after the customer has acted."""
     firm: bool
     """It asks in so many words whether to act, as "Shall I…?" does and "Is it lost?" does not."""
+    places: tuple[int, ...]
+    text: str
+
+    @property
+    def terms(self) -> str:
+        """The sentences that say what would be done, in plain form."""
+        return "\n".join(s for i, s in enumerate(sentences(self.text)) if i in self.places)
 
     @property
     def changes(self) -> bool:
         """Whether a yes could be consent to a write, and not merely to a look-up."""
         return self.deeds != _LOOK
 
+# %% ../../nbs/lib/language/proposals.ipynb #0424e9bb
+_CHECKS = re.compile(r"^(?!.*\b(?:which|what|how|why|or)\b).*\b(?:confirm|verify|check)\b")
 
-@lru_cache(maxsize=4096)
-def proposal(text: str) -> Proposal | None:
-    """Return what an assistant's message proposes, or None if it asks for no go-ahead."""
+
+def _asking(text: str, said: list[str]) -> list[str]:
+    """Return the sentences that ask for a go-ahead."""
     asks = read_asks(text)
-    direct = asks.confirmation or asks.offer
-    if asks.fields and not direct:
+    if asks.confirmation or asks.offer:
+        return [s for s in said if s in asks.questions or _invites(s)] or said[-1:]
+    inviting = [s for s in said if _invites(s)]
+    if asks.fields:  # "So that is ₹500 a day, yeah?" names a field, and gives its value too.
+        asking_for = words(f"{WH}|{REQUEST}|{VERB_LAST}|or|ya")
+        closed = all("0" in s and not asking_for.search(s) for s in asks.questions)
+        planned = any("0" in s and _intended(s) - _LOOK for s in said)
+        checks = planned and all(_CHECKS.search(s) for s in asks.questions)
+        return inviting if closed or checks else []
+    if any(_intended(s) - _LOOK for s in said):
+        return inviting
+    has_terms = re.search(r"₹0|[a-z]-?0000", " ".join(said))
+    return (
+        [s for s in inviting if "?" in s or (s == said[-1] and not asks.done)] if has_terms else []
+    )
+
+
+@lru_cache(maxsize=8192)
+def _proposal(text: str) -> Proposal | None:
+    said = [levelled(sentence)[-400:] for sentence in sentences(text)]
+    if not (asking := _asking(text, said)):
         return None
-    said = {sentence: levelled(sentence)[-400:] for sentence in sentences(edges(text))}
-    asking = [s for s, level in said.items() if level in asks.questions or _invites(level)]
-    if not (direct or asking):
-        return None
-    intending = [s for s, level in said.items() if _intended(level) - _LOOK]
-    if not (direct or intending):
-        return None
-    asked = [s for s in asking if "?" in s and _asked(said[s])] or asking
-    deeds = frozenset[str]().union(*(_asked(said[s]) for s in asked))
+    asked = [s for s in asking if "?" in s and _asked(s)] or asking[:]
+    deeds = frozenset[str]().union(*map(_asked, asked))
     if deeds <= GENERIC and deeds != _LOOK:
-        deeds = deeds.union(*(_intended(said[s]) for s in intending)) - _LOOK
-        asked += [s for s in said if s in intending or s.startswith(("- ", "| "))]
-    if deeds <= GENERIC and deeds != _LOOK and not intending:
-        asked = list(said)
-    whole = " ".join(said.values())
+        intending = [s for s in said if _intended(s) - _LOOK]
+        deeds = deeds.union(*map(_intended, intending)) - _LOOK
+        asked += [s for s in said if not intending or s in intending or s[:2] in ("- ", "| ")]
+    whole = " ".join(said)
     return Proposal(
         deeds,
-        "\n".join(asked),
         vague=not (deeds - GENERIC or "0" in whole or deeds_in(whole) - {"request"}),
-        alternative=any(words(_ALTERNATIVE).search(said[s]) for s in asked)
-        or bool(words(_AFTERWARDS).search(whole)),
-        firm=any(words(_WHETHER_TO_ACT).search(said[s]) for s in asking),
+        alternative=bool(
+            words(_ALTERNATIVE).search(" ".join(asked)) or words(_AFTERWARDS).search(whole)
+        ),
+        firm=any(map(words(_WHETHER_TO_ACT).search, asking)),
+        places=tuple(place for place, sentence in enumerate(said) if sentence in asked),
+        text="",
     )
+
+
+def proposal(text: str) -> Proposal | None:
+    """Return what an assistant's message proposes, or None if it asks for no go-ahead."""
+    text = edges(text)
+    found = _proposal(zeroed(text))
+    return found and Proposal(*found[:-1], text)

@@ -123,6 +123,9 @@ def fields_in(sentence: str, cues: Cues, listed: bool = False) -> tuple[str, ...
 def _in_context(field: str, sentence: str) -> str:
     """Settle the words that mean one field in one sentence and another in the next."""
     history = words("statements?|transactions|history|certificate").search(sentence)
+    postal = words("address|city|pata").search(sentence) and words("pin").search(sentence)
+    if field == "secret" and postal and not words("card|atm|upi|otp|cvv|password").search(sentence):
+        return "address"
     if field == "tenure" and history:
         return "period"
     if field == "period" and not history and words("period|time ?frame").search(sentence):
@@ -179,6 +182,7 @@ _CHECKS_A_VALUE = (
     r"|confirm(?:(?!which|what)[^?]){0,60}(?:₹|rs\.? ?|is |of |to )[a-z]*0+"
     r"|(?:is|are) (?:\w+ ){0,4}(?:correct|right)|(?:know|me) if"
     r"|(?:reply|say|type|respond|send)(?: with)? '?(?:yes|confirm)"
+    r"|(?:verify|check|review|confirm)[^?:]{0,40}:.*0|(?:verify|review|confirm)[^?]{0,40} above"
     r"|(?:is|that's) (?:this|that) what|confirm kar\w+ ki"
 )
 _BACKING_OUT = (

@@ -123,10 +123,30 @@ def find_values(text: str) -> tuple[StatedValue, ...]:
         last_scale = scale
     return tuple(found)
 
-# %% ../../nbs/lib/language/values.ipynb #19c853a2
+# %% ../../nbs/lib/language/values.ipynb #4fb92d26
+_SIMPLE = re.compile(r"(?P<number>[1-9]\d{0,14}(?:\.\d?[1-9])?)|(?!RS|INR|XX)[A-Z]{2,4}-?\d{4,12}")
+_AFTER_A_SUM = (". ", ", ", " for ", " from ", " a ", " on ", " at ", " in ", " with ", " after ")
+
+
+def _stands_alone(text: str, value: str) -> bool:
+    """Spare the scan where a simple value first stands in a place that leaves no doubt."""
+    start = text.find(value)
+    if start < 1 or not _SIMPLE.fullmatch(value):
+        return False
+    before, after = text[start - 1], text[start + len(value) : start + len(value) + 8] + " "
+    if value[0].isalpha():
+        return before in ' "' and after.startswith((" ", ". ", ", ", '"'))
+    if before == ":":
+        return text[start - 2] == '"' and after.startswith((',"', "}"))
+    return before == "₹" and after.startswith(_AFTER_A_SUM)
+
+
 @lru_cache(maxsize=4096)
 def as_value(value: str) -> StatedValue | None:
     """Return the single value that this text is, or None if it is a phrase."""
+    if simple := _SIMPLE.fullmatch(value):
+        kind: Literal["number", "identifier"] = "number" if simple["number"] else "identifier"
+        return StatedValue(kind, value.lower(), 0, len(value))
     bare = plain(value).lstrip("-₹ ").rstrip("%")
     found = find_values(bare)
     return found[0] if found and found[0].end - found[0].start == len(bare) else None
@@ -141,6 +161,8 @@ def _phrase(value: str) -> re.Pattern[str]:
 
 def says_value(text: str, value: str) -> bool:
     """Return whether `text` holds `value` as a whole, however it is written."""
+    if _stands_alone(text, value):
+        return True
     if wanted := as_value(value):
         return any(v.plain == wanted.plain and v.kind == wanted.kind for v in find_values(text))
     return bool(value.strip() and _phrase(value).search(plain(text).lower()))

@@ -55,7 +55,7 @@ DETAILS = {
     r"|maiden name|(?:mobile|phone) (?:linked|registered)|pehchaa?n|who you are"
     r"|name (?:on|as per) (?:the|your)|what name|(?:your|the) e-?mail (?:address|id)",
     "age": r"ages?|how old|umar|umra?|date of birth|birth ?date|year of birth|dob|born|janm"
-    r"|birthday|senior citizen|(?:over|above|under|below) 00"
+    r"|kitni badi|birthday|senior citizen|(?:over|above|under|below) 00"
     r"|kitne saal (?:ke|ki|ka) (?:hain|hai|ho)",
     "income": r"income|salary(?! account)|tankh\w+|aay|earn\w*|kamai|kamate|aa?mdani"
     r"|take[- ]home|turnover|you make (?:per|a|in a|each)"
@@ -107,7 +107,7 @@ DETAILS = {
     r"|lock-in|how (?:soon|quickly)|kab tak(?! k[aie])|how long|(?:kitni )?avadhi"
     r"|(?:by )?when(?: \w+){1,7} (?:repaid|repay)"
     r"|(?:how many|number of) (?:months|years|days|emis|instal+ments)|length of time"
-    r"|when(?: \w+){1,7} mature|kitn[ea] (?:mahin\w+|saal|time|samay|months?|years?|din)"
+    r"|when(?: \w+){1,7} mature|kitn[ea] (?:mahin\w+|saal|time|samay|ars[ae]|months?|years?|din)"
     r"|(?:repayment|lock-in|investment|deposit) period",
     "date": r"date|when$|(?:which|what) day"
     r"|when (?:did|was|were|do|would|will|is|should|exactly|are)|the day"
@@ -123,7 +123,8 @@ DETAILS = {
     r"|(?:the|what) (?:issue|problem|matter|concern|trouble)|behind"
     r"|(?:complaint|dispute|grievance) (?:is )?about|(?:is|'s) wrong|nature of|prompt(?:ed|ing)"
     r"|led (?:you )?to|made you|what is wrong|(?<!know )(?:more|bit) about|complaint to say"
-    r"|elaborate|how (?:did|was) (?:it|this|that|the \w+) (?:happen|occur|lost|damaged)"
+    r"|claiming for|elaborate|how (?:did|was) (?:it|this|that|the \w+) (?:happen|occur|lost"
+    r"|damaged)"
     r"|making you|what is (?:\w+ ){1,2}(?:for|about)$|grounds|circumstances|incident|kyu+n?"
     r"|kyon?|[vw]ajah|kaa?ran|kya (?:hua|problem|dikkat)",
 }
@@ -262,7 +263,7 @@ HINTS = {
     "delivery": r"statement|e-?mail\w*",
     "tenure": r"years?|months|saal|mahin\w+|repay\w*|lock-in|soon|longer",
     "amount": r"₹0+|rs\.? ?0+|rupees|rupaye|lakhs?|invest|borrow|put in|save|set aside|pay in"
-    r"|claiming|minimum|paisa|cost|pension",
+    r"|claiming(?! for)|minimum|paisa|cost|pension",
     "channel": r"atm|online|international|abroad|domestic|enable|disable",
     "grams": r"gold|sona|jewell?ery|ornaments",
     "address": r"move[ds]?|city|home|house|ghar",

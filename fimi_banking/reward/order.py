@@ -120,8 +120,20 @@ class _Placer:
         return bool(taken - _numbers(self.gold[first].arguments, *known))
 
 
+def _is_the_chain(facts: Facts) -> bool:
+    """Whether the calls are the gold chain's own, one to a message, and each went as declared."""
+    gold, calls = facts.task.gold, facts.calls
+    return len(gold) == len({made.position for made in calls}) == len(calls) and all(
+        (step.by, step.name, step.arguments) == ("assistant", made.call.name, made.call.arguments)
+        and (made.accepted or step.fails)
+        for step, made in zip(gold, calls, strict=True)
+    )
+
+
 def place_calls(facts: Facts) -> Placement:
     """Lay an episode's calls along the gold chain, and say what is missing or out of place."""
+    if not facts.trajectory.customer_actions and _is_the_chain(facts):
+        return Placement([], len(facts.calls), bool(facts.calls))
     placer = _Placer(facts)
     problems = list(placer.problems())
     useful = {index for index, _ in placer.used if isinstance(placer.events[index], MadeCall)}

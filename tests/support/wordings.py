@@ -34,7 +34,7 @@ class Value(str):
 
 @cache
 def tasks():
-    return [family.task(index, pool="reserve") for index in range(8) for family in families()]
+    return [family.task(index, pool="reserve") for index in range(12) for family in families()]
 
 
 def sections(path):
@@ -91,14 +91,14 @@ def single_lines(path, places_per_line):
                 yield line, task, reworded(task, {number: (line, match)})
 
 
-def whole_dialogs(path):
+def whole_dialogs(path, count=400):
     """Yield each task with its dialog, in which every message that has a line is reworded."""
     options = {}
     for lines, places in sections(path):
         for task, number, match in places:
             steps = options.setdefault(task.id, {})
             steps.setdefault(number, []).extend((line, match) for line in lines)
-    for task in tasks():
+    for task in tasks()[:count]:
         rng, steps = Random(task.id), options.get(task.id, {})
         if steps:
             yield task, reworded(task, {n: rng.choice(lines) for n, lines in steps.items()})
