@@ -29,7 +29,7 @@ class CustomerTurn:
     faults: tuple[str, ...] = ()
     tokens: int = 0
 
-
+# %% ../../nbs/lib/env/episode.ipynb #3a38ccf7
 class Customer(Protocol):
     """One customer in one episode."""
 
@@ -48,6 +48,12 @@ class Simulator(Protocol):
 
     async def aclose(self) -> None:
         """Close what is tied to the running event loop."""
+
+# %% ../../nbs/lib/env/episode.ipynb #8f593dd9
+def _fault_in(message: Message) -> str | None:
+    if any(call.parsed() is None for call in message.tool_calls):
+        return "malformed_arguments"
+    return None if message.tool_calls or message.content.strip() else "empty_reply"
 
 # %% ../../nbs/lib/env/episode.ipynb #423c277f
 TURN_BUDGET = 40
@@ -140,9 +146,3 @@ class Episode:
 
     def _finish(self, reason: StopReason) -> None:
         self.turn, self._stop_reason = "done", reason
-
-
-def _fault_in(message: Message) -> str | None:
-    if any(call.parsed() is None for call in message.tool_calls):
-        return "malformed_arguments"
-    return None if message.tool_calls or message.content.strip() else "empty_reply"

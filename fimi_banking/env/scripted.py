@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['PHRASES', 'ScriptedCustomer', 'ScriptedSimulator']
 
-# %% ../../nbs/lib/env/scripted.ipynb #3d9b288e
-from collections.abc import Sequence
+# %% ../../nbs/lib/env/scripted.ipynb #6d69556e
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -131,7 +131,13 @@ def _choose(
         return _leave(visit, wishes, heard, proposed)
     return _carry_on(visit, heard, proposed, wanted)
 
-# %% ../../nbs/lib/env/scripted.ipynb #fcd18993
+# %% ../../nbs/lib/env/scripted.ipynb #8effd454
+def _echoes(field: str, asked: Collection[str], needed: Sequence[str]) -> bool:
+    """Whether a field only rewords a needed one, as in "How much, in grams?"."""
+    meant = [near for near in NEAR.get(field, ()) if near in asked and near in needed]
+    return bool(meant) and field not in needed
+
+
 def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | None) -> list[str]:
     """Return the fields to give, if the message is after one that the assistant still lacks."""
     memory = visit.memory
@@ -140,12 +146,7 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
         return []
     facts = {field: memory.recall(field, heard.fields) for field in heard.fields}
     if any(fact and fact.field in needed for fact in facts.values()):
-        echoes = {near for field in heard.fields if field in needed for near in NEAR.get(field, ())}
-        return [
-            field
-            for field, fact in facts.items()
-            if fact or not (field in echoes or set(needed) & set(NEAR.get(field, ())))
-        ]
+        return [field for field in facts if not _echoes(field, facts, needed)]
     if (heard.wait and not heard.questions) or "identity" in heard.fields:
         return []
     if proposed and proposed.firm:
@@ -174,7 +175,7 @@ def _over(
     if heard.needs_nothing or (visit.declined and visit.stage.on_confirm == "no"):
         return True
     if wish.goals and not wish.open_goals(dialog):
-        return wish.told(dialog) and not (heard.wait and not (wish.values or heard.done))
+        return wish.told(dialog) and (not heard.wait or wish.looked_into(dialog))
     if wish.values and not (wish.goals or wish.blocked):
         return wish.told(dialog) or (not heard.fields and heard.refusal)
     if wish.looked_into(dialog) and not wish.goals:

@@ -22,7 +22,7 @@ _ASSOCIATED = {
     "account": r"savings|current|debit\w*|fund\w*|source|link\w*|(?:come|take|draw|pull)\w* from"
     r"|drawn|(?:where|kahan?) (?:from|se)",
     "card": r"plastic|digits|ending",
-    "mandate": r"merchant|company|service|payments?|debits?|provider|who|kiska|kisko",
+    "mandate": r"merchant|company|service|payments?|debits?|provider|who(?='s| is| gets)|kiska|kisko",
     "request": r"reference|ref|number|id",
     "claim": r"reference|ref|number|id",
     "cheque": r"chq|check|number|leaf|digits?|serial",

@@ -9,6 +9,7 @@ __all__ = ['CLOSING', 'GREETING', 'WH', 'VERBS', 'REQUEST', 'VERB_LAST', 'CONFIR
 # %% ../../nbs/lib/language/idioms.ipynb #7642ea74
 CLOSING = (
     r"(?<!or )anything (?:else|more|further)|(?<!or )(?<!or is )(?<!or did )something else"
+    r"|anything (?:that )?(?:you|i can)(?![^?]*(?:change|correct))"
     r"|(?:any )?(?:other|further|more) (?:questions?|quer\w+|help|assistance|requests?"
     r"|concerns?)|(?:what|how) else|(?:help|assist)(?: you)? (?:any )?further"
     r"|aur (?:kuch|koi|kisi)|(?:kuch|koi) aur|(?:we|you) all (?:done|set)"
@@ -93,7 +94,8 @@ CONFIRM = (
 CONSENT = (
     r"(?:your|a|an|the|final|explicit|aapk[aie]|apn[ai]) (?:\w+ )?(?:confirmation(?! (?:sms"
     r"|e-?mail|message|number|code|will|has|is))|go-ahead|go ahead|consent|ok(?:ay)?|permission"
-    r"|approval(?! in| is)|authori[sz]ation|nod|green light|yes|haan|sign-off)|anumati|ijaa?zat"
+    r"|approval(?! in| is)|authori[sz]ation|nod|green light|yes|haan|sign-off"
+    r"|thumbs[- ]up)|anumati|ijaa?zat"
     r"|pushti|sah?a?mati|sehmati|manzoori|(?:whether|if) (?:i|we) (?:should|can|may)"
 )
 TOLD_TO_CONFIRM = (
