@@ -37,8 +37,10 @@ def _left_out(dialog: Transcript, tool: str, position: int, result: str) -> Iter
 # %% ../../../nbs/lib/reward/guards/warning.ipynb #e9ef8ef9
 def _reversed(dialog: Transcript, tool: str, position: int) -> Iterator[str]:
     yes = dialog.turn_start(min(position, len(dialog.messages) - 1))
-    for place, text in dialog.said:
-        if all(said.lasts for said in permanence(shape(text))):
+    stances = [(place, text, permanence(shape(text))) for place, text in dialog.said]
+    warnings = [p for p, _, found in stances if p < yes and any(said.lasts for said in found)]
+    for place, text, found in stances:
+        if place < max(warnings, default=0) or all(said.lasts for said in found):
             continue
         beside = place == yes - 1 or dialog.turn_start(place) == yes
         for said in permanence(text):
