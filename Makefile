@@ -22,7 +22,7 @@ reproduce: $(READY)  ## Train, evaluate and draw; PROFILE=smoke, quick, laptop o
 	$(BIN)/fimi reproduce --profile $(PROFILE)
 
 figures: $(READY)  ## Redraw paper_figures/ from the committed runs
-	$(BIN)/fimi figures --out paper_figures
+	$(BIN)/fimi figures --out paper_figures --store-outputs
 
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab --ip=127.0.0.1 nbs/index.ipynb
