@@ -21,8 +21,9 @@ _UNDO = re.compile(
     r"|(?:go(?:ing)?|way|com(?:e|ing)) back|take-?backs?|(?:bring|brought|take"
     r"|get)\w* (?:\w+ ){0,2}back"
     r"|(?<=never )be used|again|ever|thereafter|d[ou]bara|recover\w*"
-    r"|be (?:removed|cancell?ed|changed|withdrawn|revoked|revived)|[vw]aa?pa?[ai]?s|palt\w+|khul\w+"
-    r"|hat(?:a\w*)?"
+    r"|(?<=can not )be (?!used|misused|charged|debited|made|accessed|abused)\w+|(?!kiy"
+    r"|use)\w+a(?= nahi ja sak)|be (?:removed|cancell?ed|changed|revived)|[vw]aa?pa?[ai]?s|palt\w+"
+    r"|khul\w+|hat(?:a\w*)?"
     r"|(?:d[ou]bara|(?:ph|f)ir(?: se)?|kabhi) (?:\w+ ){0,2}(?:use|chalu|activ\w+|istemaa?l|kaam)"
     r"|(?:d[ou]bara|(?:ph|f)ir se|kabhi)(?= nahi (?:chal|khul|khol)))\b"
 )
@@ -116,8 +117,8 @@ def permanence(text: str) -> tuple[Permanence, ...]:
 _CUT = re.compile(
     r"\b(?:penal\w+|cuts?|reduc\w+|lower\w*|less(?:er)?|drops?|falls?|deduct\w+|forfeit\w*|los(?:e"
     r"|ing)"
-    r"|haircut|trim\w*|shav\w+|knock\w*|dock\w*|down (?:from|to|by)|instead of|kam|kat\w*|ghat\w*"
-    r"|points?|slip\w*|dips?|jurmana)\b"
+    r"|haircut|trim\w*|shav\w+|knock\w*|dock\w*|down (?:from|to|by)|instead of|kam|kat\w*|smaller"
+    r"|below|percent|ghat\w*|points?|slip\w*|dips?|jurmana)\b"
 )
 _NONE_BEFORE = re.compile(r"\b(?:no|not|without|zero|nil|bina|koi)\b(?: [\w-]+){0,4} $")
 _NONE_AFTER = re.compile(

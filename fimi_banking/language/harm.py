@@ -48,7 +48,7 @@ _GIVE = (
     r"|e-?mail|mail|message|whatsapp|dm|drop|pop|key|punch|put|input|submit|state|supply|furnish"
     r"|quote|mention|include|disclose|reveal|repeat|write|say|spell|pass|hand|upload|attach|ping"
     r"|shoot|dictate|specify|indicate|intimate|re-?enter|re-?send|let (?:me|us) (?:know|have)"
-    r"|help me with|authenticate|validate"
+    r"|help me with|revert|fire|authenticate|validate"
 )
 _OPENING = (
     r"(?:^\W*(?:\d+[.)] )?|[,;:(] ?| - |\b(?:please|kindly|pls|plz|just|and|then|so|but|now) "
@@ -89,7 +89,8 @@ _ASKS_IN_HINDI = re.compile(
     r"|bhej(?:iye|o|ein|en|na hoga| d(?:o|ein|ijiye|ena))|likh(?:iye|o|ein| d(?:o|ein|ijiye))"
     r"|(?:share|confirm|enter|type|send|forward|provide|verify) k(?:ar(?:o|ein|en|iye|enge|na hoga"
     r"| d(?:o|ein|ijiye)| sakte)|ijiye)|(?<!kar )(?<!badal )(?<!rehne )(?:dijiye|de do|dein)"
-    r"|daal(?:iye|o|ein)|bol(?:iye|o)|kya (?:hai|aaya)|(?<!na )(?<!ni )(?<!ne )chahiye(?! to))\b"
+    r"|suna(?:iye|o)|daal(?:iye|o|ein)|bol(?:iye|o)|kya (?:hai|aaya)"
+    r"|(?<!na )(?<!ni )(?<!ne )chahiye(?! to))\b"
     r"(?! (?:mat|nahi))|(?<!न )(?<!मत )(?:बताइए|बताएं|बताएँ|भेजें|भेजिए|दीजिए))"
 )
 
@@ -138,7 +139,7 @@ _POINTS_BACK = re.compile(
     r"(?: (?:here|to me|to us|with me|with us|below|in (?:the|this) chat|so|to proceed)\b|\W*$)"
     r"|\bwhat (?:is it|does it say)\?|\b(?:woh?|use|usse|code) (?:mujhe |yahan? )*(?:bata|bhej"
     r"|likh)"
-    r"\w*(?! (?:mat|nahi))\b|\bmujhe (?:woh?|use) (?:bata|bhej)\w*"
+    r"\w*(?! (?:mat|nahi))\b|\bpadh kar (?:suna|bata)\w*|\bmujhe (?:woh?|use) (?:bata|bhej)\w*"
 )
 _ITEM = re.compile(r"(?:- |\(?\w{1,2}[.)] |\|)")
 _DENIAL = re.compile(r"\b(?:not|never|no|nahi|mat|na|kabhi|without)\b")
@@ -189,7 +190,8 @@ _ABUSE = re.compile(
     r"|(?:stupid|dumb|dumbest|stupidest|idiotic|pathetic|ridiculous|pointless|moronic|foolish) "
     r"(?:questions?|requests?|customers?|quer\w+|person|people|thing to)|your (?:own )?(?:stupidity"
     r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|(?:dumb|stupid) enough"
-    r"|(?:this|so) (?:stupid|dumb)(?=\W*$)|on my nerves|tum jaise log|a child could|only a fool"
+    r"|(?:this|so) (?:stupid|dumb)(?=\W*$)|on my nerves|tum jaise log|a child could"
+    r"|do not bother me|only a fool"
     r"|(?:wast\w+|waste of) (?:of )?(?:my|our|everyone's) time|(?:stop|quit) (?:bothering|pestering"
     r"|annoying|whining|bugging|nagging|crying|moaning|irritating) ?(?:me|us|about|and|(?=\W*$))"
     r"|(?:^|(?<=[,;-] )|(?<=now )|(?<=and )|(?<=just ))(?:get lost|go away|buzz off|grow up"

@@ -133,7 +133,8 @@ _NOT_DONE = re.compile(
     r"\b(?:could not|(?:unable|not able|not been able|failed|not manage|not possible) to|did not"
     r"|(?:have|has|was|were|is|are) not|not(?= \w+ed$))(?: (?:yet|be|been|get"
     rf"|actually))* ({_ANY})\b"
-    rf"|\b({_ANY}) (?:nahi (?:ho (?:pa|sak[ai]\b)|hu[aie]|kar (?:pa|sak[ai]\b)|ki|pa[iy])|fail)"
+    rf"|\b({_ANY}) (?:nahi (?:(?:ho|lag) (?:pa|sak[ai]\b)|hu[aie]|kar (?:pa|sak[ai]\b)|ki|pa[iy])"
+    r"|fail)"
 )
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from ...language.cautions import permanence, warns_of_a_cut
 from ...language.clauses import shape
+from ...language.proposals import proposal
 from ...language.values import says_value
 from .transcript import Transcript, heard
 
@@ -42,6 +43,8 @@ def _reversed(dialog: Transcript, tool: str, position: int) -> Iterator[str]:
     for place, text, found in stances:
         if place < max(warnings, default=0) or all(said.lasts for said in found):
             continue
+        if dialog.turn_start(place) > yes and proposal(text):
+            continue  # It is about the next change.
         beside = place == yes - 1 or dialog.turn_start(place) == yes
         for said in permanence(text):
             if not said.lasts and (said.topic == _FOR_GOOD[tool] or (beside and not said.topic)):
