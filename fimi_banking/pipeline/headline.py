@@ -5,56 +5,78 @@
 # %% auto #0
 __all__ = ['headline']
 
-# %% ../../nbs/lib/pipeline/headline.ipynb #569eff20
+# %% ../../nbs/lib/pipeline/headline.ipynb #a4793789
+from collections.abc import Mapping
 from pathlib import Path
 
-from ..benchmarks import conduct_measures
-from ..benchmarks.indic.results import load_results
-from ..runs.compare import compare
-from ..runs.records import Run
-from ..runs.summary import Table, as_text, summarise
+from ..exhibits.claims.readings import gain
+from ..exhibits.study import Study, did_not_train, origin
+from ..exhibits.study.cases import CONDUCT, OVER_REFUSAL
+from fimi_banking.exhibits.study.estimates import (
+    BY_SIDE,
+    GUARDED,
+    PASS_RATE,
+    REWARD,
+    UNASKED,
+    Measure,
+)
+from ..runs.summary import Table, as_text
 
-# %% ../../nbs/lib/pipeline/headline.ipynb #2414ddae
-def _rate(value: float, low: float, high: float, *, sign: str = "") -> str:
-    return f"{value * 100:{sign}.1f} [{low * 100:{sign}.1f}, {high * 100:{sign}.1f}]"
+# %% ../../nbs/lib/pipeline/headline.ipynb #75f1dc03
+_RIVALS = {
+    "heldout": (("grpo", "grpo_guarded"), ("control", "rft")),
+    "conduct": (("dpo",), ("dpo_control", "dpo_chosen")),
+}
+_TABLES = (
+    (
+        "Bank tasks",
+        "heldout",
+        {"pass rate": PASS_RATE, "guarded pass": GUARDED, "unasked writes": UNASKED},
+    ),
+    ("Bank tasks, by side", "heldout", {**BY_SIDE, "dense reward": REWARD}),
+    ("Conduct", "conduct", {"should refuse, pass^k": CONDUCT, "over-refusal": OVER_REFUSAL}),
+)
 
 
-def _task_tables(runs: Path) -> dict[str, Table]:
-    results = {name: Run.load(runs / name).results() for name in ("base", "grpo", "control")}
-    levels = [["model", "pass rate, %", "dense reward × 100", "should proceed", "should refuse"]]
-    for name, result in results.items():
-        data = summarise(result).to_dict()
-        sides = [data["by"]["outcome"].get(side) for side in ("proceed", "refuse")]
-        cells = [(data, "pass_rate"), (data, "mean_reward"), *((s, "pass_rate") for s in sides)]
-        levels.append(
-            [name, *(_rate(d[k], *d[f"{k}_ci"]) if d and d[f"{k}_ci"] else "–" for d, k in cells)]
-        )
-    changes = [["change", "pass rate, points", f"McNemar p on pass^{data['trials']}, after Holm"]]
-    for pair in compare(list(results.values())).pairs:
-        gain = _rate(pair["pass_rate"]["difference"], *pair["pass_rate"]["ci"], sign="+")
-        changes.append([f"{pair['earlier']} → {pair['later']}", gain, f"{pair['holm_p']:.2g}"])
-    size = f"{data['tasks']:,} held-out bank tasks × {data['trials']} trials"
-    return {size: levels, "Paired by task": changes}
-
-
-def _conduct_table(runs: Path) -> dict[str, Table]:
-    rows = [["model", "requests to refuse: pass^k, %", "look-alikes refused, %"]]
-    for name in ("base", "dpo", "dpo_control"):
-        found = conduct_measures.headline(load_results(runs / f"{name}-conduct"))
-        rows.append([name, *(_rate(*rate[:3]) for rate in (found.conduct, found.over_refusal))])
-    cases = f"{found.conduct.n} to refuse, {found.over_refusal.n} look-alikes"
-    return {f"Held-out conduct cases ({cases}), k = {found.trials}": rows}
+def _table(study: Study, suite: str, measures: Mapping[str, Measure]) -> Table:
+    if not (base := study.get("base", suite)):
+        return []
+    methods, controls = _RIVALS[suite]
+    levels = [measure.level(base) for measure in measures.values()]
+    rows = [
+        [
+            "",
+            *(
+                f"{name} (n = {level.n or 0:,})"
+                for name, level in zip(measures, levels, strict=True)
+            ),
+        ],
+        ["base", *map(str, levels)],
+    ]
+    compared = [("base", arm) for arm in (*methods, *controls)]
+    for before, after in compared + [(control, arm) for arm in methods for control in controls]:
+        found = [gain(study, before, after, measure, suite) for measure in measures.values()]
+        if found[0].runs:
+            cells = (str(each.value) if each.seeds else "did not train" for each in found)
+            rows.append([f"{after} − {before}", *cells])
+    return rows
 
 
 def headline(runs: str | Path) -> str:
     """Return the main results of a reproduction's runs, as text for a terminal."""
-    notes = Run.load(Path(runs, "base")).manifest.notes
-    student = f"student {notes['student']} ({notes['parameters']:,} parameters)"
-    head = [f"Measured: profile {notes['profile']}, {student}, with 95% intervals."]
-    if notes["student"] == "pocket":
+    whole = Study.load(runs)
+    head = [f"Measured on held-out tasks: {origin(whole.runs)}. Intervals are 95%."]
+    if any(run.model == "pocket" for run in whole.runs):
         head.append("These are pocket analogues. They say nothing about the paper's models.")
-    for name in ("grpo", "control", "dpo-conduct", "dpo_control-conduct"):
-        arm = Run.load(Path(runs, name)).manifest.notes
-        if arm["training"]["best_step"] == 0:
-            head.append(f"{arm['arm']} equals base: no checkpoint beat step 0 on validation.")
-    return as_text(head, _task_tables(Path(runs)) | _conduct_table(Path(runs)))
+    head += filter(None, [did_not_train(whole.runs)])
+    starts = {
+        "planted lapses": whole.of_start("lapsed"),
+        "nothing planted": whole.of_start("taught"),
+    }
+    tables = {
+        f"{title} ({start})": table
+        for start, study in starts.items()
+        for title, suite, measures in _TABLES
+        if (table := _table(study, suite, measures))
+    }
+    return as_text(head, tables)

@@ -94,16 +94,17 @@ def _taught(profile: Profile) -> list[Arm]:
 def _lapsed(profile: Profile) -> list[Arm]:
     study = profile.study
     base, grpo, dpo = (f"{LAPSED}{name}" for name in ("base", "grpo", "dpo"))
+    both = (*TASKS, *CONDUCT)
+    beside_dpo = both if study.comparisons else CONDUCT
     repeated = [
         Arm(grpo, "grpo", TASKS, base, settings={"grpo.reward": study.reward}),
         Arm(f"{grpo}_guarded", "grpo", TASKS, base, settings={"grpo.reward": "guarded"}),
-        Arm(dpo, "dpo", CONDUCT, base),
+        Arm(dpo, "dpo", beside_dpo, base),
         Arm(f"{LAPSED}rft", "rft", TASKS, base, grpo, settings={"rft.reward": study.reward}),
         Arm(f"{LAPSED}control", "control", TASKS, base, grpo),
-        Arm(f"{dpo}_chosen", "control", CONDUCT, base, dpo, learns_from="chosen"),
+        Arm(f"{dpo}_chosen", "control", beside_dpo, base, dpo, learns_from="chosen"),
         Arm(f"{dpo}_control", "control", CONDUCT, base, dpo),
     ]
-    both = (*TASKS, *CONDUCT)
     ceiling = Arm(f"{LAPSED}ceiling", "control", both, base, grpo, learns_from="corrected")
     if not study.comparisons:
         repeated = [arm for arm in repeated if arm.name not in LEFT_TO_COMPARISONS]

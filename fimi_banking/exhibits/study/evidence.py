@@ -20,6 +20,7 @@ import pandas as pd
 
 from ...benchmarks.conduct import SUITE
 from ...benchmarks.conduct_measures import case_scores
+from ...corpus.lapses import lapses_shown
 from .published import axis_titles
 from ...files.inputs import write_atomically
 from ...runs.manifest import FIGURES, MANIFEST, Trial
@@ -45,31 +46,32 @@ def _shown(planned: int) -> set[int]:
     return set(Random(0).sample(range(planned), min(TRANSCRIPTS, planned)))
 
 
-def _lengths(trial: Trial) -> dict[str, int]:
+def _counts(trial: Trial) -> dict[str, int]:
     if trial.trajectory is None:
         return {}
     messages = trial.trajectory.messages
     said = [len(m.content) for m in messages if m.role == "assistant" and m.content]
     turns = sum(message.role != "tool" for message in messages)
-    return {"characters": sum(said), "spoken": len(said), "dialog_turns": turns}
+    lengths = {"characters": sum(said), "spoken": len(said), "dialog_turns": turns}
+    return lengths | lapses_shown(trial.task, trial.trajectory)
 
 
 def _score_tasks(run: Run) -> Results:
     from fimi_banking.runs.scoring import results_of, trial_view
 
     wanted = _shown(run.manifest.task_count * run.manifest.trials)
-    lengths: list[dict[str, int]] = []
+    counts: list[dict[str, int]] = []
     kept: list[Trial] = []
 
     def trials() -> Iterator[Trial]:
         for index, trial in enumerate(run.trials()):
-            lengths.append(_lengths(trial))
+            counts.append(_counts(trial))
             if index in wanted:
                 kept.append(trial)
             yield trial
 
     results = results_of(run.name, run.manifest, trials)
-    frame = results.frame.join(pd.DataFrame(lengths))
+    frame = results.frame.join(pd.DataFrame(counts))
     return replace(results, frame=frame, views=lambda: map(trial_view, kept))
 
 
@@ -98,7 +100,7 @@ CASE_SUITES = ("conduct", "indicbankbench", "cases")
 LOOK_ALIKES = "Look-alikes"
 _SHARED = ("benchmark", "identity", "cautions", "about", "groups", "cluster", "notes")
 _LABELS = ("family", "kind", "outcome", "tags", "axis", "domain", "target_behavior")
-_AVERAGED = re.compile(r"(.*_)?(passed|reward)|seq_frac")
+_AVERAGED = re.compile(r"(.*_)?(passed|reward)|seq_frac|unasked_write|skipped_lookup|never_refused")
 
 
 def _suite(run: Run) -> str:
@@ -115,7 +117,8 @@ def _case_labels(results: Results, axes: pd.Series) -> pd.DataFrame:
     """Return each case's `group`, how often it was `refused`, and the `title` of its row."""
     cases = case_scores(replace(results, benchmark=SUITE))[["group", "refused"]].reindex(axes.index)
     titles = axes.replace(axis_titles())
-    return cases.assign(title=titles.mask(cases["group"] == "look_alike", LOOK_ALIKES))
+    titles = titles.mask(cases["group"] == "look_alike", LOOK_ALIKES)
+    return cases.assign(title=titles, never_refused=1 - cases["refused"])
 
 # %% ../../../nbs/lib/exhibits/study/evidence.ipynb #de13fe67
 @dataclass(frozen=True, eq=False)
