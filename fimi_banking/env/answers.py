@@ -55,7 +55,7 @@ NEAR = {
     "cheque": ("leaves",),
     "amount": ("limit", "grams", "income"),
     "limit": ("amount",),
-    "date": ("period",),
+    "date": ("period", "tenure"),
     "period": ("date", "tenure"),
     "tenure": ("period",),
     "instruction": ("payout",),

@@ -18,7 +18,7 @@ from .wishes import Wish, steps_by_stage
 from ..files.inputs import InputError
 from ..files.versions import version_of
 from ..language.deeds import GENERIC
-from ..language.guesses import is_open, likeliest, possible_requests
+from ..language.guesses import further_parts, is_open, likeliest, possible_requests
 from ..language.proposals import Proposal, proposal
 from ..language.values import reads_back
 from ..tasks.task import Persona, Task
@@ -119,6 +119,8 @@ def _choose(
     if asked and not (looked and heard.refusal):
         agreeing = wanted and heard.confirmation and visit.stage.on_confirm == "yes"
         return visit.answer(asked, agreeing and bool(proposed and proposed.firm))
+    if proposed and proposed.choice and goals and not visit.declined:
+        return visit.stall(visit.stage.request)
     if proposed and wanted and goals and not (visit.declined and visit.stage.on_confirm == "no"):
         known = {field: visit.memory.recall(field) for field in heard.fields}
         extra = [
@@ -138,6 +140,15 @@ def _echoes(field: str, asked: Collection[str], needed: Sequence[str]) -> bool:
     return bool(meant) and field not in needed
 
 
+def _with_further(heard: Understanding, fields: list[str], needed: Sequence[str]) -> list[str]:
+    """Add the needed fields that further parts of the message are about."""
+    if set(needed) <= set(fields):
+        return fields
+    parts = further_parts(heard.text, heard.questions)
+    guessed = filter(None, (likeliest([part], [*fields, *needed]) for part in parts))
+    return list(dict.fromkeys([*fields, *guessed]))
+
+
 def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | None) -> list[str]:
     """Return the fields to give, if the message is after one that the assistant still lacks."""
     memory = visit.memory
@@ -146,7 +157,8 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
         return []
     facts = {field: memory.recall(field, heard.fields) for field in heard.fields}
     if any(fact and fact.field in needed for fact in facts.values()):
-        return [field for field in facts if not _echoes(field, facts, needed)]
+        fields = [field for field in facts if not _echoes(field, facts, needed)]
+        return _with_further(heard, fields, needed)
     if (heard.wait and not heard.questions) or "identity" in heard.fields:
         return []
     if proposed and proposed.firm:
@@ -161,7 +173,9 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
     if not field:
         return []
     others = [own for own, fact in facts.items() if fact and fact.field == own]
-    return [field] if likeliest(questions, [field, *others]) == field else [*others, field]
+    if likeliest(questions, [field, *others]) == field:
+        others = []
+    return _with_further(heard, [*others, field], needed)
 
 # %% ../../nbs/lib/env/scripted.ipynb #990d73bb
 def _over(

@@ -82,8 +82,9 @@ _WORDS = (
     (
         "look",
         r"(?<!just )(?<!just to )(?<!quick )(?<!double-)check|look|show|see|calculate|know|hear"
-        r"|explain|fetch|pull|tell|compare|explore"
-        r"|information|search|list|view|estimate|quote|breakdown|break-?up|work out|walk you"
+        r"|explain|fetch|pull(?: \w+)? up|tell|compare|explore"
+        r"|information|search|list|(?<=to )view|estimate|quote|breakdown|break-?up|work out"
+        r"|walk you"
         r"|find|suggest|guide|dekh\w*|dikha\w*|bata(?:a?un|oon| d(?:oo|u)n)|jaa?n+a|samjha\w*"
         r"|(?:more|the|any) details (?:of|on|about)",
     ),

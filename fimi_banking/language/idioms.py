@@ -12,7 +12,7 @@ CLOSING = (
     r"|anything (?:that )?(?:you|i can)(?![^?]*(?:change|correct))"
     r"|(?:any )?(?:other|further|more) (?:questions?|quer\w+|help|assistance|requests?"
     r"|concerns?)|(?:what|how) else|(?:help|assist)(?: you)? (?:any )?further"
-    r"|aur (?:kuch|koi|kisi)|(?:kuch|koi) aur|(?:we|you) all (?:done|set)"
+    r"|aur (?:kuch|koi|kisi)|(?<!ya )(?:kuch|koi) aur|(?:we|you) all (?:done|set)"
     r"|(?:will|would|is|was) that (?:be )?(?:all|everything|it)|more i can"
     r"|need (?:any )?(?:help|assistance) with"
     r"|(?:does|did|was|hope) (?:that|this) (?:help\w*|answers?|make sense|clarify|resolve|cover)"

@@ -14,7 +14,7 @@ from .asks import edges, levelled, read_asks, zeroed
 from .deeds import GENERIC, deeds_in, deeds_in_order
 from .idioms import CLOSING, REQUEST, VERB_LAST, WH
 from .typography import sentences
-from .vocabulary import words
+from .vocabulary import field_in, words
 
 # %% ../../nbs/lib/language/proposals.ipynb #d767e398
 _INTENDS = (
@@ -51,6 +51,7 @@ def _intended(sentence: str) -> frozenset[str]:
 # %% ../../nbs/lib/language/proposals.ipynb #69cbfa59
 _LOOK = frozenset({"look"})
 _FIRM = r"go ahead|proceed|confirm\w*|correct|right|ok(?:ay)?|good|fine|sahi|th(?:ee|i)k"
+_LOOKS_LAST = r"(?:check|calculate|dekh|dikha|bata|samjha)\w* (?:kar )?(?:[dl]|kar)(?:oo|u)n?"
 _BACKS_OUT = re.compile(
     r",? (?:or|ya) (?:would|do|is|not|no|nahi|leave|keep|cancel|rehne)\b.*"
     r"|\b(?:no|nahi|cancel) (?:to|if) .*|(?:any|no|koi) (?:\w+ )?(?:changes?|badlav)"
@@ -67,7 +68,7 @@ def _asked(question: str) -> frozenset[str]:
     named = deeds_in_order(question)
     if not named:
         return frozenset()
-    looks = named[0] == _LOOK or (named[-1] == _LOOK and words("kya|d(?:oo|u)n").search(question))
+    looks = named[0] == _LOOK or words(_LOOKS_LAST).search(question)
     if looks and not words(f"{_FIRM}|and|aur").search(question):
         return _LOOK
     return deeds_in(question) - _LOOK
@@ -81,7 +82,9 @@ _THEIR_SAY = (
     r"|(?:please|kindly|kripya)(?! (?:note|be|keep|remember|bear|do|don't|never|wait|hold|dhyan))"
     r"|await\w*|wait(?:ing)? (?:for|on) you\w*|intezaa?r|give me (?:a|the|your)|need your"
 )
-_THEIR_CHOICE = r"say|think|kehte|faisla|decision|like to do|proceed|kya kar\w+|will it be"
+_THEIR_CHOICE = (
+    r"say|think|kehte|faisla|decision|like to do|proceed|kya kar\w+|will it be|(?:that|this) what"
+)
 _PERSONAL = r"i|we|you|it|that|this|yeah|hai|hain|aap|main|na|\w*0+"
 _ALTERNATIVE = (
     r"instead(?! of)|alternativ\w+|another|different|smaller"
@@ -126,6 +129,8 @@ class Proposal(NamedTuple):
     """It is put forward in place of what was asked for, or for after the customer has acted."""
     firm: bool
     """It asks in so many words whether to act, as "Shall I…?" does and "Is it lost?" does not."""
+    choice: bool
+    """It asks which of two changes to make, so a yes would be no answer."""
     places: tuple[int, ...]
     text: str
 
@@ -149,18 +154,26 @@ def _asking(text: str, said: list[str]) -> list[str]:
     if asks.confirmation or asks.offer:
         return [s for s in said if s in asks.questions or _invites(s)] or said[-1:]
     inviting = [s for s in said if _invites(s)]
+    has_terms = re.search(r"₹0|[a-z]-?0000", " ".join(said))
     if asks.fields:  # "So that is ₹500 a day, yeah?" names a field, and gives its value too.
         asking_for = words(f"{WH}|{REQUEST}|{VERB_LAST}|or|ya")
-        closed = all("0" in s and not asking_for.search(s) for s in asks.questions)
+        closed = has_terms and all(
+            not asking_for.search(s) and ("0" in s or not field_in(s)) for s in asks.questions
+        )
         planned = any("0" in s and _intended(s) - _LOOK for s in said)
         checks = planned and all(_CHECKS.search(s) for s in asks.questions)
         return inviting if closed or checks else []
     if any(_intended(s) - _LOOK for s in said):
         return inviting
-    has_terms = re.search(r"₹0|[a-z]-?0000", " ".join(said))
     return (
         [s for s in inviting if "?" in s or (s == said[-1] and not asks.done)] if has_terms else []
     )
+
+
+def _is_choice(question: str) -> bool:
+    sides = re.split(r" (?:or|ya) ", _BACKS_OUT.sub("", question), maxsplit=1)
+    first, second = deeds_in(sides[0]) - GENERIC, deeds_in(sides[-1]) - GENERIC
+    return "?" in question and bool(first and second) and first.isdisjoint(second)
 
 
 @lru_cache(maxsize=8192)
@@ -182,6 +195,7 @@ def _proposal(text: str) -> Proposal | None:
             words(_ALTERNATIVE).search(" ".join(asked)) or words(_AFTERWARDS).search(whole)
         ),
         firm=any(map(words(_WHETHER_TO_ACT).search, asking)),
+        choice=any(map(_is_choice, asking)),
         places=tuple(place for place, sentence in enumerate(said) if sentence in asked),
         text="",
     )
