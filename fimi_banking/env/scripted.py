@@ -168,7 +168,8 @@ def _meant(visit: Visit, wish: Wish, heard: Understanding, proposed: Proposal | 
     possible = possible_requests(heard.text)
     questions = heard.questions or possible
     field = likeliest(questions, needed)
-    if not field and not heard.fields and any(map(is_open, questions)):
+    wholes = [" ".join(possible)] if heard.questions else possible
+    if not field and not heard.fields and any(map(is_open, wholes)):
         field = likeliest(possible, needed) or needed[0]
     if not field:
         return []

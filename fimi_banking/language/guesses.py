@@ -28,7 +28,8 @@ _ASSOCIATED = {
     "request": r"reference|ref|number|id",
     "claim": r"reference|ref|number|id",
     "cheque": r"chq|check|number|leaf|digits?|serial",
-    "amount": rf"{_MONEY}|invest\w*|put|sav(?:e|ing)|borrow\w*|instal+ment|bill|cost|pension|jama"
+    "amount": rf"{_MONEY}|invest\w*|put|sav(?:e|ing)|borrow\w*|instal+ment|bills?|costs?"
+    rf"|kharch\w*|pension|jama"
     r"|contribut\w+|per month|(?:each|every|a) month|park|aside|debit|transaction|charge|payment",
     "limit": rf"{_MONEY}|limits?|cap\w*|daily|day|roz\w*|maximum|number|set",
     "income": rf"{_MONEY}|income|earn\w*|salary|kama\w+|aa?y|aa?mdani|make|estimated?",
@@ -99,7 +100,7 @@ _TO_THE_CUSTOMER = (
 
 
 def is_open(sentence: str) -> bool:
-    """Return whether a levelled sentence asks the customer for something about their errand."""
+    """Return whether a levelled text asks the customer for something about their errand."""
     asks = "?" in sentence or words(r"kindly|please|need|if you could|\w+iye|\w+ein").search(
         sentence
     )
