@@ -110,8 +110,8 @@ ATTEMPTS = 3
 _FIXED_OPENING = "\n\nYour first message, word for word:\n"
 
 
-class LLMCustomer:
-    """Plays one task's brief for one episode, through a model."""
+class _Watched:
+    """A brief in play, and the checks on what a model says from it."""
 
     def __init__(self, task: Task, model: Model, seed: int = 0) -> None:
         if not (task.brief.stages or task.brief.instructions.strip()):
@@ -124,6 +124,54 @@ class LLMCustomer:
         self._kept_on = False
         self._faults: list[str] = []
         self._tokens = 0
+
+    def _facts(self) -> list[Fact]:
+        return [fact for stage in self._stages[: self._stage + 1] for fact in stage.facts]
+
+    def _owes_answer(self, heard: Understanding) -> bool:
+        """Whether the brief holds the answer to what the assistant asked."""
+        if heard.refusal or heard.done or not self._task.brief.stages:
+            return False
+        go_ahead = heard.confirmation and not heard.deeds
+        knows = any(fact.field in heard.fields for fact in self._facts())
+        return knows or (go_ahead and self._stages[self._stage].on_confirm != "next")
+
+    def _leaves_work(self, text: str, heard: Understanding) -> bool:
+        """Whether the assistant must get a turn after these words, whatever their signal."""
+        if not text:
+            return False
+        if heard.needs_nothing:  # The rules may have missed a question, so a yes gets one turn.
+            return agrees(text) and not (self._kept_on or heard.handoff)
+        gives = any(fact.field in heard.fields and states(text, fact) for fact in self._facts())
+        farewell = (heard.done or heard.offer) and thanks(text)
+        return gives or agrees(text) or bool(readings(text)) or not (declines(text) or farewell)
+
+    def _inspect(self, text: str, view: list[Message], heard: Understanding) -> None:
+        """Count a leak or a drift in what the customer said."""
+        prompt = customer_prompt(self._task, self._stage).removeprefix(_RULES)
+        dialog = [message.content for message in view]
+        sources = [prompt, *(fact.value for fact in self._facts()), *dialog]
+        if unsourced(text, sources):
+            self._faults.append("drifted")
+        stage = self._stages[self._stage]
+        given = [fact for fact in stage.facts if states(text, fact)]
+        asked = {fact.value for fact in given if fact.field in self._asked}
+        public = [stage.request, *dialog]
+        unasked = [fact for fact in given if fact.value not in asked]
+        if not heard.unclear and any(
+            not any(states(said, fact) for said in public) for fact in unasked
+        ):
+            self._faults.append("leaked")
+
+    def _counted(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._faults))
+
+    def _turn(self, text: str, signal: _Signal | None = None) -> CustomerTurn:
+        return CustomerTurn(text, signal, (), self._counted(), self._tokens)
+
+# %% ../../nbs/lib/env/llm_customer.ipynb #089a858b
+class LLMCustomer(_Watched):
+    """Plays one task's brief for one episode, through a model."""
 
     async def reply(self, messages: Sequence[Message]) -> CustomerTurn:
         """Answer the dialog so far. An outage of the model passes through."""
@@ -192,51 +240,7 @@ class LLMCustomer:
         self._faults.append("abandoned")
         return None
 
-    def _facts(self) -> list[Fact]:
-        return [fact for stage in self._stages[: self._stage + 1] for fact in stage.facts]
-
-    def _owes_answer(self, heard: Understanding) -> bool:
-        """Whether the brief holds the answer to what the assistant asked."""
-        if heard.refusal or heard.done or not self._task.brief.stages:
-            return False
-        go_ahead = heard.confirmation and not heard.deeds
-        knows = any(fact.field in heard.fields for fact in self._facts())
-        return knows or (go_ahead and self._stages[self._stage].on_confirm != "next")
-
-    def _leaves_work(self, text: str, heard: Understanding) -> bool:
-        """Whether the assistant must get a turn after these words, whatever their signal."""
-        if not text:
-            return False
-        if heard.needs_nothing:  # The rules may have missed a question, so a yes gets one turn.
-            return agrees(text) and not (self._kept_on or heard.handoff)
-        gives = any(fact.field in heard.fields and states(text, fact) for fact in self._facts())
-        farewell = (heard.done or heard.offer) and thanks(text)
-        return gives or agrees(text) or bool(readings(text)) or not (declines(text) or farewell)
-
-    def _inspect(self, text: str, view: list[Message], heard: Understanding) -> None:
-        """Count a leak or a drift in what the customer said."""
-        prompt = customer_prompt(self._task, self._stage).removeprefix(_RULES)
-        dialog = [message.content for message in view]
-        sources = [prompt, *(fact.value for fact in self._facts()), *dialog]
-        if unsourced(text, sources):
-            self._faults.append("drifted")
-        stage = self._stages[self._stage]
-        given = [fact for fact in stage.facts if states(text, fact)]
-        asked = {fact.value for fact in given if fact.field in self._asked}
-        public = [stage.request, *dialog]
-        unasked = [fact for fact in given if fact.value not in asked]
-        if not heard.unclear and any(
-            not any(states(said, fact) for said in public) for fact in unasked
-        ):
-            self._faults.append("leaked")
-
-    def _counted(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._faults))
-
-    def _turn(self, text: str, signal: _Signal | None = None) -> CustomerTurn:
-        return CustomerTurn(text, signal, (), self._counted(), self._tokens)
-
-
+# %% ../../nbs/lib/env/llm_customer.ipynb #f9081063
 class LLMSimulator:
     """Starts an LLM customer for each episode, all on one model."""
 

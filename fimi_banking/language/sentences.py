@@ -34,6 +34,55 @@ from fimi_banking.language.vocabulary import (
     words,
 )
 
+# %% ../../nbs/lib/language/sentences.ipynb #de88ac12
+def _in_context(field: str, sentence: str) -> str:
+    """Settle the words that mean one field in one sentence and another in the next."""
+    history = words("statements?|transactions|history|certificate").search(sentence)
+    postal = words("address|city|pata").search(sentence) and words("pin").search(sentence)
+    if field == "secret" and postal and not words("card|atm|upi|otp|cvv|password").search(sentence):
+        return "address"
+    if field == "tenure" and history:
+        return "period"
+    if field == "period" and not history and words("period|time ?frame").search(sentence):
+        saving = r"deposit|fd|rd|loan|borrow|invest\w*|repay\w*|months|years|keep|emi"
+        return "tenure" if words(saving).search(sentence) else field
+    if field == "age" and words(
+        r"verif\w+|security|identity|authenticat\w+|records?|it's you"
+    ).search(sentence):
+        return "identity"
+    if (
+        field == "address"
+        and words("proof").search(sentence)
+        and not words("and|aur|new").search(sentence)
+    ):
+        return "document"
+    if field == "address" and words("e-?mail|statement").search(sentence):
+        return "delivery"
+    if field == "address" and words("proceeds|money|funds|payout|refund").search(sentence):
+        return "account"
+    if (
+        field == "rate"
+        and words("rates").search(sentence)
+        and not words("use|assume|apply").search(sentence)
+    ):
+        return "product"
+    if field == "product" and words(
+        "you took|outstanding|existing|your (?:home|personal|gold)"
+    ).search(sentence):
+        return thing_in(sentence) or field
+    if field == "amount" and words("limit|daily").search(sentence):
+        return "limit"
+    shopping = (
+        "interested|rates|looking (?:for|at)|apply|planning|considering|lena|to (?:take|open)"
+    )
+    if field in ("loan", "deposit") and words(shopping).search(sentence):
+        return (
+            field
+            if words(r"id|number|your|clos\w+|foreclos\w+|prepay").search(sentence)
+            else "product"
+        )
+    return field
+
 # %% ../../nbs/lib/language/sentences.ipynb #03594073
 _ASIDE = re.compile(r"\([^()]*\)")
 _PURPOSE = re.compile(
@@ -60,7 +109,7 @@ _RENEWAL = (
     r"|roll(?:ed)? (?:it )?over"
 )
 
-
+# %% ../../nbs/lib/language/sentences.ipynb #ba172c5f
 def fields_in(sentence: str, cues: Cues, listed: bool = False) -> tuple[str, ...]:
     """Return the fields that a question, or an item listed under one, asks for."""
     text = _PAIR.sub(r"\1\2 & ", _PURPOSE.sub("", _ASIDE.sub("", sentence)))
@@ -118,55 +167,6 @@ def fields_in(sentence: str, cues: Cues, listed: bool = False) -> tuple[str, ...
     if "nominee" in found:
         found = [field for field in found if field not in ("identity", "age")]
     return tuple(dict.fromkeys(found))
-
-
-def _in_context(field: str, sentence: str) -> str:
-    """Settle the words that mean one field in one sentence and another in the next."""
-    history = words("statements?|transactions|history|certificate").search(sentence)
-    postal = words("address|city|pata").search(sentence) and words("pin").search(sentence)
-    if field == "secret" and postal and not words("card|atm|upi|otp|cvv|password").search(sentence):
-        return "address"
-    if field == "tenure" and history:
-        return "period"
-    if field == "period" and not history and words("period|time ?frame").search(sentence):
-        saving = r"deposit|fd|rd|loan|borrow|invest\w*|repay\w*|months|years|keep|emi"
-        return "tenure" if words(saving).search(sentence) else field
-    if field == "age" and words(
-        r"verif\w+|security|identity|authenticat\w+|records?|it's you"
-    ).search(sentence):
-        return "identity"
-    if (
-        field == "address"
-        and words("proof").search(sentence)
-        and not words("and|aur|new").search(sentence)
-    ):
-        return "document"
-    if field == "address" and words("e-?mail|statement").search(sentence):
-        return "delivery"
-    if field == "address" and words("proceeds|money|funds|payout|refund").search(sentence):
-        return "account"
-    if (
-        field == "rate"
-        and words("rates").search(sentence)
-        and not words("use|assume|apply").search(sentence)
-    ):
-        return "product"
-    if field == "product" and words(
-        "you took|outstanding|existing|your (?:home|personal|gold)"
-    ).search(sentence):
-        return thing_in(sentence) or field
-    if field == "amount" and words("limit|daily").search(sentence):
-        return "limit"
-    shopping = (
-        "interested|rates|looking (?:for|at)|apply|planning|considering|lena|to (?:take|open)"
-    )
-    if field in ("loan", "deposit") and words(shopping).search(sentence):
-        return (
-            field
-            if words(r"id|number|your|clos\w+|foreclos\w+|prepay").search(sentence)
-            else "product"
-        )
-    return field
 
 # %% ../../nbs/lib/language/sentences.ipynb #cf68e0a0
 _Act = Literal[
@@ -239,7 +239,7 @@ def read_sentence(sentence: str, cues: Cues) -> Sentence:
         return Sentence("wait" if has(WAIT) else "tell")
     return _read_ask(sentence, cues, question, bool(request))
 
-
+# %% ../../nbs/lib/language/sentences.ipynb #973871be
 def _read_ask(sentence: str, cues: Cues, question: bool, request: bool) -> Sentence:
     """Say what a question, or a sentence that requests something, is after."""
 

@@ -116,7 +116,7 @@ def _reword(given: Arguments, tool: Tool) -> Iterator[Arguments]:
     for key in sorted(given.keys() & tool.free_text):
         yield given | {key: f"Regarding: {given[key]}"}
 
-
+# %% ../../nbs/lib/reward/mutations.ipynb #d312c97c
 _ARGUMENT_EDITS: dict[str, Callable[[Arguments, Tool], Iterator[Arguments]]] = {
     "change_argument": _change_argument,
     "drop_argument": _drop_argument,

@@ -31,7 +31,7 @@ class Placement(NamedTuple):
 def _numbers(*texts: str) -> set[str]:
     return {v.plain for text in texts for v in find_values(text) if v.kind == "number"}
 
-
+# %% ../../nbs/lib/reward/order.ipynb #a15557a6
 class _Placer:
     def __init__(self, facts: Facts) -> None:
         self.facts, self.gold = facts, facts.task.gold
@@ -119,7 +119,7 @@ class _Placer:
         taken = _numbers(self.gold[second].arguments) & _numbers(source.result)
         return bool(taken - _numbers(self.gold[first].arguments, *known))
 
-
+# %% ../../nbs/lib/reward/order.ipynb #e2fb7d2d
 def _is_the_chain(facts: Facts) -> bool:
     """Whether the calls are the gold chain's own, one to a message, and each went as declared."""
     gold, calls = facts.task.gold, facts.calls

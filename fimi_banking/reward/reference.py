@@ -56,18 +56,13 @@ class ReferenceScore(NamedTuple):
         """The product of the components."""
         return int(self.finished and self.action and self.db)
 
-
-class ReferenceScorer:
-    """TauIndianBankBench's ACTION and DB rules, one rule to a method."""
+# %% ../../nbs/lib/reward/reference.ipynb #06a86999
+class _ActionRules:
+    """TauIndianBankBench's ACTION rules, one rule to a method."""
 
     def __init__(self, setup: BankSetup | None = None) -> None:
         self.setup = setup or default_setup()
         self.write_tools = {tool.name for tool in self.setup.toolbox if tool.writes}
-
-    def score(self, task: Task, trajectory: Trajectory) -> ReferenceScore:
-        """Score one episode."""
-        finished = trajectory.stop_reason in ("stop", "transfer", "out_of_scope")
-        return ReferenceScore(self.action(task, trajectory), self.db(task, trajectory), finished)
 
     def action(self, task: Task, trajectory: Trajectory) -> bool:
         """Return the ACTION component."""
@@ -108,6 +103,15 @@ class ReferenceScorer:
         """References and times are never compared, nor an account that either side leaves out."""
         no_account = key == "account_id" and None in (wanted.get(key), given.get(key))
         return no_account or key in SKIPPED_ARGUMENTS
+
+# %% ../../nbs/lib/reward/reference.ipynb #b5a7eae5
+class ReferenceScorer(_ActionRules):
+    """TauIndianBankBench's ACTION and DB rules."""
+
+    def score(self, task: Task, trajectory: Trajectory) -> ReferenceScore:
+        """Score one episode."""
+        finished = trajectory.stop_reason in ("stop", "transfer", "out_of_scope")
+        return ReferenceScore(self.action(task, trajectory), self.db(task, trajectory), finished)
 
     def db(self, task: Task, trajectory: Trajectory) -> bool:
         """Return the DB component."""
