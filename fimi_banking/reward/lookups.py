@@ -124,7 +124,8 @@ def _in_order(call_of: dict[int, int]) -> frozenset[int]:
     chains: list[list[int]] = []
     for step in sorted(call_of):
         fitting = (chain for chain in chains if call_of[chain[-1]] <= call_of[step])
-        chains.append([*max(fitting, key=len, default=[]), step])
+        longest: list[int] = max(fitting, key=len, default=[])
+        chains.append([*longest, step])
     return frozenset(max(chains, key=len))
 
 
