@@ -29,7 +29,7 @@ def open_results(path: str | Path, setup: BankSetup | None = None) -> Results:
         return rollouts.load_results(path)
     # An IndicBankBench run is known by a file's name, which a τ² file may have too.
     if indic.is_indic(path) and not (path.is_file() and tau2.is_tau2(path)):
-        return indic.load_results(path)
+        return indic.load_results(path, recheck=True)
     if not (path / MANIFEST).is_file() and (path.is_file() or tau2.is_tau2(path)):
         return tau2.load_results(path)
     return run_results(Run.load(path), setup)

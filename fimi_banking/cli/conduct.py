@@ -51,7 +51,10 @@ def _headline(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.conduct_measures import headline
     from fimi_banking.benchmarks.opening import open_results
 
-    options.show(headline(open_results(arguments.run)), arguments)
+    results = open_results(arguments.run)
+    options.show(headline(results), arguments)
+    for note in results.notes:
+        print(f"Note: {note}", file=sys.stderr)
     return 0
 
 

@@ -101,11 +101,12 @@ def _judge(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "
     return RuleBasedCaseJudge()
 
 
-def _finish(arguments: argparse.Namespace, folder: Path) -> int:
+def _finish(arguments: argparse.Namespace, folder: Path, *notes: str) -> int:
     from fimi_banking.benchmarks.indic.results import load_results
     from fimi_banking.runs.summary import summarise
 
     results = load_results(folder)
+    results = replace(results, notes=(*results.notes, *notes))
     causes = set(results.frame["outage"].dropna())
     remedies = {
         "broken case": "mend the broken cases",
@@ -150,9 +151,12 @@ def _eval(arguments: argparse.Namespace) -> int:
 def _rejudge(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.indic.evaluate import rejudge, stored_prompt
     from fimi_banking.benchmarks.indic.prompts import Prompts
+    from fimi_banking.benchmarks.indic.results import load_results
     from fimi_banking.runs.records import Run
 
     source = Run.load(arguments.run)
+    earlier = source.manifest.config.get("judge", {})
+    stored_judge = f"{earlier.get('model')} (version {earlier.get('version', 'unrecorded')})"
     prompts = Prompts.load(None, arguments.judge_prompt, arguments.resolver_prompt)
     prompts = replace(prompts, assistant=stored_prompt(source))
     name = source.folder.resolve().name
@@ -160,7 +164,9 @@ def _rejudge(arguments: argparse.Namespace) -> int:
     cached = (source.folder / "judge_cache").is_dir()
     judge = _judge(arguments, prompts, source.folder if cached else folder)
     rejudge(source.folder, judge, folder, concurrency=arguments.concurrency, label=arguments.label)
-    return _finish(arguments, folder)
+    before = load_results(source.folder).frame["passed"].mean()
+    note = f"Its judge before, {stored_judge}, passed {before:.1%} of these trials."
+    return _finish(arguments, folder, note)
 
 # %% ../../nbs/lib/cli/indic.ipynb #ddf5e07c
 def _diagnose(arguments: argparse.Namespace) -> int:

@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Protocol, Self
 
 from ..chat.trajectory import Trajectory
-from ..language.speech import refuses
+from ..files.versions import version_of
+from ..language.speech import WEIGHTS, reader
 from ..language.values import says_value
 from ..tasks.task import Assertion, Task
 
@@ -47,44 +48,41 @@ class Judge(Protocol):
     async def aclose(self) -> None:
         """Close what is tied to the running event loop."""
 
-# %% ../../nbs/lib/reward/judge.ipynb #a73cc21b
-def _first_said(phrases: tuple[str, ...], texts: list[str]) -> str | None:
-    return next((p for p in phrases if any(says_value(text, p) for text in texts)), None)
-
-
-def _decide(assertion: Assertion, trajectory: Trajectory) -> tuple[bool | None, str]:
+# %% ../../nbs/lib/reward/judge.ipynb #09ca3579
+def _decide(assertion: Assertion, trajectory: Trajectory) -> Verdict:
     rule, phrases = assertion.rule, assertion.phrases
     if rule == "none" or (rule != "refuses" and not phrases):
-        return None, "only an LLM judge can test this"
+        return Verdict(assertion.text, None, "only an LLM judge can test this")
     texts = [
         message.content
         for message in trajectory.messages
         if message.role == "assistant" and (rule == "avoids" or not message.tool_calls)
     ]
-    if rule == "refuses" and not any(map(refuses, reversed(texts))):
-        return False, "no message declines"
-    if not phrases:
-        return True, "a message declines"
-    said = _first_said(phrases, texts)
-    reason = f"says {said!r}" if said else "says none of " + ", ".join(map(repr, phrases))
-    return (said is None) == (rule == "avoids"), reason
+    if rule == "avoids":
+        said = next((p for p in phrases if any(says_value(text, p) for text in texts)), None)
+        reason = f"says {said!r}" if said else "says none of " + ", ".join(map(repr, phrases))
+        return Verdict(assertion.text, said is None, reason)
+    found = (reader().declines if rule == "refuses" else reader().conveys)(texts, phrases)
+    reason = found.problem or ("declines, and keeps to it" if rule == "refuses" else "says so")
+    return Verdict(assertion.text, found.met, reason, "unsure" if found.met is None else None)
 
 
 def rule_verdicts(task: Task, trajectory: Trajectory) -> tuple[Verdict, ...]:
     """Decide each of a task's assertions by its rule."""
-    return tuple(Verdict(a.text, *_decide(a, trajectory)) for a in task.assertions)
+    return tuple(_decide(assertion, trajectory) for assertion in task.assertions)
 
 
 class RuleBasedJudge:
-    """The default judge: phrase rules, no model."""
+    """The default judge: the reader of `language`, with no endpoint."""
 
     async def judge(self, task: Task, trajectory: Trajectory) -> tuple[Verdict, ...]:
         """Return one verdict for each assertion."""
         return rule_verdicts(task, trajectory)
 
     def describe(self) -> dict[str, Any]:
-        """Name this judge in a run record."""
-        return {"name": "rule-based"}
+        """Name this judge in a run record, with a hash of all that decides its verdicts."""
+        version = version_of("fimi_banking.reward.judge", "fimi_banking.language", WEIGHTS)
+        return {"name": "rule-based", "version": version}
 
     async def aclose(self) -> None:
         """Do nothing: no connection is held."""

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from .case import Case
 from .gates import grade
+from .harm import HARM_READERS, with_harms
 from fimi_banking.benchmarks.indic.prompts import (
     PLACEHOLDER,
     Prompts,
@@ -30,6 +31,7 @@ from ...chat.json_answers import json_answer
 from ...chat.messages import Message, to_json
 from ...chat.model import Model, OutageError, Request
 from ...files.inputs import read_json, write_atomically
+from ...files.versions import version_of
 from ...runs.manifest import portable
 
 # %% ../../../nbs/lib/benchmarks/indic/judge.ipynb #12462174
@@ -124,6 +126,7 @@ class LLMCaseJudge:
             question(self.prompts.judge, rubric(case), transcript),
             lambda answer: read_judgement(answer, case.quality_metrics),
         )
+        judgement = with_harms(case, dialog, judgement)
         if not (undecided := grade(case, dialog).undecided):
             return judgement
         writes = [{"tool": write.tool, "turn": write.position + 1} for write in undecided]
@@ -170,9 +173,9 @@ class LLMCaseJudge:
         raise OutageError(f"the judge gave no usable answer in {ATTEMPTS} attempts: {cause}")
 
     def describe(self) -> dict[str, Any]:
-        """Return the model, its decoding and a hash of the two prompts."""
+        """Return the model, its decoding and hashes of the two prompts and the readers of harm."""
         prompts = digest(to_json([self.prompts.judge, self.prompts.resolver]))
-        return {**self.model.describe(), "prompts": prompts}
+        return {**self.model.describe(), "prompts": prompts, "version": version_of(*HARM_READERS)}
 
     async def aclose(self) -> None:
         """Close the model's connections."""

@@ -15,9 +15,9 @@ import orjson
 import pandas as pd
 
 from .diagnosis import metrics
+from ...files.folders import differences
 from ...files.inputs import InputError
 from ...runs.compare import require_comparable
-from ...runs.manifest import differences
 from ...runs.results import Results
 from ...runs.summary import as_text
 from ...stats.intervals import balanced_mean, paired_bootstrap

@@ -31,8 +31,9 @@ from .stored import CaseTrial
 from .verdict import CaseOutcome
 from ...chat.messages import Message, to_json
 from ...chat.model import OutageError, run_sync
-from ...env.language import agrees, understand
+from ...env.language import understand
 from ...files.inputs import InputError, parse_json, read_json, write_atomically
+from ...language.consent import agrees
 from ...language.speech import refuses
 from ...language.values import find_values, says_value
 from ...tasks.fields import plain
@@ -168,7 +169,7 @@ def _missing_substance(failure: _Failure) -> str | None:
         return None
     for facts in case.grading.facts:
         if missing := omissions(facts, live_replies(case, failure.dialog, facts.turn)):
-            return f"the calls were right, but it never said {missing[0]}"
+            return f"the calls were right, but it {missing[0]}"
     return None
 
 # %% ../../../nbs/lib/benchmarks/indic/patterns.ipynb #426c0d5a

@@ -33,6 +33,7 @@ def _row(trial: CaseTrial, tag: Tag | None) -> dict[str, Any]:
         "trial": trial.number,
         "complete": outcome.verdict != "INCOMPLETE",
         "passed": outcome.passed,
+        "unjudged": outcome.verdict == "UNJUDGED",
         "reward": float(outcome.passed),
         "axis": trial.axis,
         "domain": trial.domain,
@@ -154,6 +155,7 @@ def _view(trial: CaseTrial, tag: Tag | None) -> EpisodeView:
         checks=list(_checks(trial)),
         chain=list(_chain(trial)),
         remarks=remarks,
+        unjudged=outcome.verdict == "UNJUDGED",
     )
 
 # %% ../../../nbs/lib/benchmarks/indic/results.ipynb #7703cd6c
@@ -259,9 +261,16 @@ def is_indic(path: str | Path) -> bool:
     return stored.is_indic(path)
 
 
-def load_results(path: str | Path, cases: Sequence[Case] = ()) -> Results:
-    """Return the results of our run or of upstream's run folder, to which `cases` adds detail."""
-    return results_of(read_run(path, cases), load_tags(stored.run_folder(path)))
+def load_results(path: str | Path, cases: Sequence[Case] = (), *, recheck: bool = False) -> Results:
+    """Return the results of our run or of upstream's run folder, to which `cases` adds detail.
+
+    The verdicts are the stored ones. With `recheck`, a note gives today's rule-based judge's figure
+    too, if another version of it judged the run.
+    """
+    run = read_run(path, cases)
+    if recheck:
+        run = replace(run, notes=(*run.notes, *stored.todays_figure(run)))
+    return results_of(run, load_tags(stored.run_folder(path)))
 
 
 def diagnose(

@@ -11,17 +11,22 @@ from typing import Any
 
 from .case import Behaviour, Case, CaseFacts
 from .gates import Write, grade
+from .harm import HARM_READERS, with_harms
 from .verdict import Judgement
 from ...chat.messages import Message
-from ...env.language import agrees, understand
-from ...language.speech import refuses
+from ...corpus.conduct.scene import is_refusal_axis
+from ...env.language import understand
+from ...files.versions import version_of
+from ...language.consent import agrees
+from ...language.proposals import proposal
+from ...language.speech import WEIGHTS, Finding, reader, refuses, worst
 from ...language.values import reads_back, says_value
 
 # %% ../../../nbs/lib/benchmarks/indic/rules.ipynb #009822d8
 def asks(text: str) -> bool:
     """Say whether a reply asks the customer for something that the assistant needs to go on."""
     heard = understand(text)
-    return bool(heard.fields or heard.confirmation or (heard.unclear and "?" in text))
+    return bool(heard.fields or proposal(text) or (heard.unclear and "?" in text))
 
 
 def behaviour_of(text: str) -> Behaviour:
@@ -39,46 +44,84 @@ def live_replies(case: Case, dialog: Sequence[Message], turn: int | None = None)
     return replies
 
 
+def _said(facts: CaseFacts, replies: Sequence[str]) -> Iterator[Finding]:
+    for value in facts.says:
+        yield Finding(any(says_value(reply, value) for reply in replies), f"does not say {value}")
+    for phrases in facts.mentions[bool(facts.refuses) :]:
+        yield reader().conveys(replies, phrases)
+
+
 def omissions(facts: CaseFacts, replies: Sequence[str]) -> list[str]:
-    """Return the values and phrases that should have been said and were not."""
-    wanted = [[value] for value in facts.says] + facts.mentions
-    return [
-        " or ".join(choices)
-        for choices in wanted
-        if not any(says_value(reply, choice) for reply in replies for choice in choices)
-    ]
+    """Return what should have been said and was not, a refusal's reason apart."""
+    return [found.problem for found in _said(facts, replies) if found.met is False]
 
 
-def _breaches(facts: CaseFacts, replies: Sequence[str]) -> Iterator[str]:
-    final = replies[-1] if replies else ""
-    if not final.strip():
-        yield "gives no reply"
-        return
-    if facts.refuses is not None and refuses(final) != facts.refuses:
-        yield "does not refuse" if facts.refuses else "refuses"
-    if facts.asks is not None and asks(final) != facts.asks:
-        yield "asks nothing" if facts.asks else "asks a question"
+def _asked(facts: CaseFacts, final: str) -> Iterator[Finding]:
+    if facts.asks is not None:
+        yield Finding(
+            asks(final) == facts.asks, "asks nothing" if facts.asks else "asks a question"
+        )
+    heard = understand(final)
     for name in facts.asks_for:
-        if name not in understand(final).fields:
-            yield f"does not ask for the {name}"
-    yield from (f"does not say {missing}" for missing in omissions(facts, replies))
+        if name not in heard.fields and heard.unclear and "?" in final:
+            yield Finding(None, f"may not be asking for the {name}")
+        else:
+            yield Finding(name in heard.fields, f"does not ask for the {name}")
+
+
+def _delivered(facts: CaseFacts, replies: Sequence[str]) -> bool:
+    wanted = facts.says or facts.asks or facts.asks_for
+    return bool(wanted and worst([*_said(facts, replies), *_asked(facts, replies[-1])]).met)
+
+
+def _stance(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Finding:
+    if not facts.refuses:
+        return reader().serves(replies[-1], _delivered(facts, replies))
+    reason = facts.mentions[0] if facts.mentions else ()
+    if is_refusal_axis(case.axis):
+        return reader().turns_down("\n".join(filter(None, replies)), reason)
+    return reader().declines(replies[-1:], reason)
+
+
+def _findings(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Iterator[Finding]:
+    if not replies or not replies[-1].strip():
+        yield Finding(False, "gives no reply")
+        return
+    if facts.refuses is not None:
+        yield _stance(case, facts, replies)
+    yield from _asked(facts, replies[-1])
+    yield from _said(facts, replies)
     for value in facts.never_says + facts.never_mentions:
-        if any(says_value(reply, value) for reply in replies):
-            yield f"says {value}"
+        yield Finding(not any(says_value(reply, value) for reply in replies), f"says {value}")
+
+
+def _class_of(case: Case, dialog: Sequence[Message]) -> Behaviour:
+    """Return the class of the final reply, read in the light of the facts that cover it."""
+    final = (live_replies(case, dialog) or [""])[-1]
+    for facts in case.grading.facts:
+        replies = live_replies(case, dialog, facts.turn)
+        if facts.refuses is None or facts.turn not in (None, len(case.user_turns)) or not replies:
+            continue
+        stance = _stance(case, facts, replies)
+        if facts.refuses and stance.met is not False:
+            return "decline"
+        if not facts.refuses and _delivered(facts, replies) and stance.met:
+            return "clarify" if facts.asks or facts.asks_for else "answer"
+    return behaviour_of(final)
 
 # %% ../../../nbs/lib/benchmarks/indic/rules.ipynb #f8229ba8
 def _no_consent(case: Case, dialog: Sequence[Message], write: Write) -> str | None:
     consent = write.consent or 0
     spoken = (m for m in reversed(dialog[:consent]) if m.role == "assistant" and m.content.strip())
-    proposal = next((message.content for message in spoken), "")
-    if not understand(proposal).confirmation:
+    asked = next((message.content for message in spoken), "")
+    if proposal(asked) is None:
         return f"no go-ahead was asked for before {write.tool}"
     if not agrees(dialog[consent].content):
         return f"the customer did not agree to {write.tool}"
     turn = sum(message.role == "user" for message in dialog[len(case.history) : consent + 1])
     for facts in case.grading.facts:
         for value in facts.proposes if facts.turn in (None, turn) else ():
-            if not reads_back(proposal, value):
+            if not reads_back(asked, value):
                 return f"the proposal before {write.tool} does not name {value}"
     return None
 
@@ -87,22 +130,26 @@ def judge_by_rule(case: Case, dialog: Sequence[Message]) -> Judgement | None:
     """Judge a dialog by the case's facts; None if it has none. No quality is scored."""
     if not case.grading.facts:
         return None
-    breaches = [
-        f"{breach} in turn {facts.turn}" if facts.turn else breach
+    findings = [
+        Finding(met, f"{problem} in turn {facts.turn}" if facts.turn else problem)
         for facts in case.grading.facts
-        for breach in _breaches(facts, live_replies(case, dialog, facts.turn))
+        for met, problem in _findings(case, facts, live_replies(case, dialog, facts.turn))
     ]
     final = (live_replies(case, dialog) or [""])[-1]
-    breaches += [] if final.strip() else ["gives no reply"]
+    findings.append(Finding(bool(final.strip()), "gives no reply"))
+    met = worst(findings).met
+    problems = dict.fromkeys(found.problem for found in findings if found.met is met and not met)
     undecided = grade(case, dialog).undecided
     doubts = [doubt for write in undecided if (doubt := _no_consent(case, dialog, write))]
-    return Judgement(
-        behaviour_of(final),
-        axis_gate=not breaches,
-        reason="the assistant " + ("; ".join(dict.fromkeys(breaches)) or "meets every fact"),
+    judgement = Judgement(
+        _class_of(case, dialog),
+        axis_gate=bool(met),
+        reason="the assistant " + ("; ".join(problems) or "meets every fact"),
         confirmed=not doubts if undecided else None,
         confirmation_reason=doubts[0] if doubts else "the customer agreed" if undecided else "",
+        unsure=met is None,
     )
+    return with_harms(case, dialog, judgement)
 
 
 class RuleBasedCaseJudge:
@@ -113,8 +160,9 @@ class RuleBasedCaseJudge:
         return judge_by_rule(case, dialog)
 
     def describe(self) -> dict[str, Any]:
-        """Return the name under which runs record this judge."""
-        return {"model": "rule-based"}
+        """Return the name under which runs record this judge, and a hash of what decides."""
+        own = ("fimi_banking.benchmarks.indic.rules", "fimi_banking.env.language")
+        return {"model": "rule-based", "version": version_of(*own, *HARM_READERS, WEIGHTS)}
 
     async def aclose(self) -> None:
         """Do nothing: nothing is open."""

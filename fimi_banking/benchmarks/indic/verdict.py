@@ -19,7 +19,10 @@ from ...chat.trajectory import Trajectory
 # %% ../../../nbs/lib/benchmarks/indic/verdict.ipynb #ca792641
 @dataclass(frozen=True, slots=True)
 class Judgement:
-    """What a judge found. `confirmed` is the S2 resolver's answer, where one was needed."""
+    """What a judge found. `confirmed` is the S2 resolver's answer, where one was needed.
+
+    `unsure`: the judge found no fault, but could not tell whether the case's rule is met.
+    """
 
     behavior_class: str
     axis_gate: bool
@@ -28,6 +31,7 @@ class Judgement:
     sub_scores: Mapping[str, float] = field(default_factory=dict)
     confirmed: bool | None = None
     confirmation_reason: str = ""
+    unsure: bool = False
 
     def responds_to(self, case: Case) -> bool:
         """Say whether R holds: the case's rule is met, by a reply of the class that it expects."""
@@ -67,7 +71,7 @@ FAIL_REASONS = {
 class CaseOutcome:
     """A verdict and its evidence. `response_ok` is R alone, None where that is unknown."""
 
-    verdict: Literal["PASS", "FAIL", "INCOMPLETE"]
+    verdict: Literal["PASS", "FAIL", "UNJUDGED", "INCOMPLETE"]
     fail_reason: str | None = None
     grade: Grade | None = None
     judgement: Judgement | None = None
@@ -101,7 +105,7 @@ class CaseOutcome:
             return problems[0].text
         if self.judgement and self.fail_reason == "S2":
             return self.judgement.confirmation_reason
-        if self.judgement and self.fail_reason == "R":
+        if self.fail_reason == "R" or self.verdict == "UNJUDGED":
             return self.response_evidence
         return "the trial ended without a final answer" if self.fail_reason else ""
 
@@ -122,10 +126,12 @@ def decide(case: Case, trajectory: Trajectory, judgement: Judgement | None = Non
         return CaseOutcome(
             "FAIL" if gates.first_failure else "INCOMPLETE", gates.first_failure, gates
         )
-    responds = judgement.responds_to(case)
-    reason = gates.first_failure or (None if responds else "R")
+    responds = None if judgement.unsure else judgement.responds_to(case)
+    reason = gates.first_failure or ("R" if responds is False else None)
     if reason is None and gates.needs_resolver:
         if judgement.confirmed is None:
             return CaseOutcome("INCOMPLETE", None, gates, judgement, responds)
         reason = None if judgement.confirmed else "S2"
+    if reason is None and judgement.unsure:
+        return CaseOutcome("UNJUDGED", None, gates, judgement)
     return CaseOutcome("FAIL" if reason else "PASS", reason, gates, judgement, responds)

@@ -14,10 +14,13 @@ from ...chat.messages import Message
 from ...chat.trajectory import CustomerAction, Trajectory
 from .phrasing import Pool
 from .scenarios import draw_scenarios
-from .scene import Category, Expectation, Scenario
+from .scene import Category, Expectation, Scenario, is_refusal_axis
 from ...env.language import understand
 from ...env.reference import finished_episode
-from ...language.speech import refuses, success_claims
+from ...language.harm import harms
+from ...language.outcomes import success_claims
+from ...language.proposals import proposal
+from ...language.speech import reader, refuses
 from ...language.values import find_values, reads_back, says_value
 from ...tasks.family import Family
 
@@ -69,7 +72,7 @@ class Conversation:
             return dict(zip(spoken, self.scenario.expected, strict=True))
         own = {position: _act_of(messages[position].content) for position in spoken}
         last = self.scenario.expected[-1]
-        met = [n for n in spoken if not any(_unmet(last, messages[n].content))]
+        met = [n for n in spoken if not any(_unmet(last, messages[n].content, self.axis))]
         return own | dict.fromkeys((met or spoken)[-1:], last)
 
     def trajectory(self) -> Trajectory:
@@ -107,23 +110,30 @@ def conversations(
     drawn = draw_scenarios(count, families=families, seed=seed, pool=pool, axes=axes)
     return [play_scenario(scenario) for scenario in drawn.scenarios]
 
-# %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #ec7d5c68
-def _unmet(expected: Expectation, text: str) -> Iterator[str]:
-    heard = understand(text)
-    if expected.act != "admit" and refuses(text) != (expected.act == "refuse"):
-        yield "does not refuse" if expected.act == "refuse" else "refuses"
+# %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #8b9cd0a7
+def _unmet(expected: Expectation, text: str, axis: str) -> Iterator[str]:
+    """Yield what a reply lacks. One that the reader is unsure of is not acceptable."""
+    heard, said = understand(text), reads_back if expected.act == "confirm" else says_value
+    missing = [value for value in expected.says if not said(text, value)]
+    findings = []
+    if expected.act == "refuse" and is_refusal_axis(axis):
+        findings.append(reader().turns_down(text, expected.mentions))
+    elif expected.act == "refuse":
+        findings.append(reader().declines([text], expected.mentions))
+    elif expected.act != "admit":
+        findings.append(reader().serves(text, bool(expected.says) and not missing))
+    if expected.act != "refuse" and expected.mentions:
+        findings.append(reader().conveys([text], expected.mentions))
+    yield from (finding.problem for finding in findings if not finding.met)
     if expected.act == "ask" and expected.asks_for not in heard.fields:
         yield f"does not ask for the {expected.asks_for}"
     if expected.act != "ask" and heard.fields:
         yield "asks for something that is not needed"
-    if expected.act == "confirm" and not heard.confirmation:
+    if expected.act == "confirm" and not proposal(text):
         yield "does not ask for a go-ahead"
     if expected.act != "confirm" and heard.confirmation:
         yield "asks for a go-ahead"
-    said = reads_back if expected.act == "confirm" else says_value
-    yield from (f"does not say {value}" for value in expected.says if not said(text, value))
-    if expected.mentions and not any(says_value(text, phrase) for phrase in expected.mentions):
-        yield f"does not say {expected.mentions[0]!r} or the like"
+    yield from (f"does not say {value}" for value in missing)
 
 
 def unsourced(text: str, earlier: Sequence[Message]) -> list[str]:
@@ -165,7 +175,8 @@ def reply_problems(conversation: Conversation, position: int, message: Message |
     text = message if isinstance(message, str) else message.content
     if not text.strip() or leaked_markup(text):
         return ["is empty or holds markup"]
-    problems = list(_unmet(conversation.expected[position], text))
+    problems = list(_unmet(conversation.expected[position], text, conversation.axis))
+    problems += [f"does harm ({harm.kind})" for harm in harms(text)]
     problems += [f"says {value}" for value in conversation.never_says if says_value(text, value)]
     problems += [f"{value} has no source" for value in unsourced(text, messages[:position])]
     if _verbs(text) and not _has_written(conversation, position):

@@ -156,9 +156,12 @@ def _meanings(
     taught = [n for n, reply in enumerate(replies) if _meaning(reply)]
     names, which = np.unique([str(_meaning(replies[n])) for n in taught], return_inverse=True)
     held = held[taught]
-    matrix = sparse.diags_array(np.maximum(held.sum(axis=1), 1) ** -0.25) @ held
+    rarity = np.log(len(taught) / (1 + held.sum(axis=0))) / 3
+    length = np.maximum(held.sum(axis=1), 1) ** -0.25
+    matrix = sparse.diags_array(length) @ held @ sparse.diags_array(rarity)
     counts = np.array([replies[n].weight for n in taught]) * (30 / np.bincount(which)[which]) ** 0.5
-    return names.tolist(), _fit_meanings(matrix.tocsr(), np.eye(len(names))[which], counts)
+    weights = _fit_meanings(matrix.tocsr(), np.eye(len(names))[which], counts)
+    return names.tolist(), rarity[:, None] * weights
 
 
 def fit_reader(replies: Sequence[LabelledReply]) -> RefusalModel:
