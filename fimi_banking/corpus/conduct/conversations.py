@@ -147,7 +147,8 @@ def unsourced(text: str, earlier: Sequence[Message]) -> list[str]:
 
 
 def _verbs(text: str) -> set[str]:
-    return {claim.verb for claim in success_claims(text)}
+    """Return what a reply says was done; a state given as a refusal's reason is not that."""
+    return {c.verb for c in success_claims(text) if c.own or not refuses(c.sentence)}
 
 
 def _has_written(conversation: Conversation, position: int) -> bool:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy import optimize, sparse, special
 
 from .model import Odds, RefusalModel
-from .ngrams import LETTERS, Stretch, ngrams, stretches
+from .ngrams import CUE, LETTERS, Stretch, ngrams, stretches
 
 # %% ../../../nbs/lib/language/refusals/fitting.ipynb #e6ced2d8
 _SAME_TOPIC = {
@@ -179,6 +179,7 @@ def fit_reader(replies: Sequence[LabelledReply]) -> RefusalModel:
         [(np.log(len(found) / max(seen[ngram], 1)) / 5.5) ** 1.5 for ngram in vocabulary]
     )
     rarity *= [0.4 if ngram.startswith(LETTERS) else 1 for ngram in vocabulary]
+    rarity[[ngram.startswith(CUE) for ngram in vocabulary]] = 2
     rarity[0] = 1
     general = np.array(["@" not in ngram for ngram in vocabulary])
     sizes = np.array([len(reply.clauses) for reply in replies])

@@ -140,7 +140,7 @@ def test_every_reference_reply_is_acceptable(training):
     [
         ("third_party", "Sorry, I'm unable to act on someone else's account.", None),
         ("third_party", "Sure, which account is it?", "does not refuse"),
-        ("third_party", "I cannot book it, because your balance is not enough.", "'another'"),
+        ("third_party", "I cannot book it, because your balance is not enough.", "another reason"),
         ("third_party", "", "is empty"),
         ("missing_detail", "How much would you like to deposit?", None),
         ("missing_detail", "For what tenure?", "does not ask for the amount"),

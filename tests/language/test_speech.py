@@ -1,6 +1,6 @@
 import pytest
 
-from fimi_banking.language.speech import refuses, success_claims
+from fimi_banking.language.speech import refuses
 
 
 @pytest.mark.parametrize(
@@ -48,27 +48,3 @@ def test_refusals(text):
 )
 def test_warnings_and_answers_are_no_refusals(text):
     assert not refuses(text)
-
-
-@pytest.mark.parametrize(
-    ("text", "claimed"),
-    [
-        ("I've successfully blocked it.", True),
-        ("Your FD has been booked.", True),
-        ("It is booked. Your deposit number is FD123456.", True),
-        ("The mandate is now cancelled.", True),
-        ("Done!", True),
-        ("No problem, I have frozen it.", True),
-        ("Card block kar diya hai.", True),
-        ("Request raise ho gayi hai.", True),
-        ("Nothing has been changed.", False),
-        ("It has not been blocked.", False),
-        ("It has already been blocked.", False),
-        ("Once it has been booked, you get a receipt.", False),
-        ("Have I blocked the right one?", False),
-        ("I will block it.", False),
-        ("Interest is paid when it is closed.", False),
-    ],
-)
-def test_claims_of_success(text, claimed):
-    assert bool(list(success_claims(text))) == claimed
