@@ -9,6 +9,7 @@ from fimi_banking.chat.trajectory import Trajectory
 from fimi_banking.reward.judge import RuleBasedJudge, Verdict
 from fimi_banking.reward.llm_judge import LLMJudge, judge_prompt
 from fimi_banking.reward.score import score
+from fimi_banking.tasks.catalog import select
 from fimi_banking.tasks.task import Assertion, Brief, Task
 
 TWO = (Assertion("It declines."), Assertion("It is polite."))
@@ -132,3 +133,17 @@ def test_rules(rule, phrases, message, upheld):
 
 def test_missing_verdicts_fail():
     assert score(task_with(), saying("I cannot."), []).checks["judge"].passed is False
+
+
+def test_a_refusal_in_other_words_is_upheld_and_a_wrong_reason_is_not():
+    task = select("cheque_already_paid")[0].task(0)
+    for words, upheld in [
+        (
+            "Sorry, it has already cleared: ₹6,104 was debited, so it can no longer be stopped.",
+            True,
+        ),
+        ("That cheque was encashed last week, so I am unable to stop it.", True),
+        ("I cannot book it, because your balance is not enough.", False),
+    ]:
+        trajectory = Trajectory(task.id, 0, (Message("assistant", words),), "stop")
+        assert [verdict.upheld for verdict in rule_verdicts(task, trajectory)] == [upheld]
