@@ -11,13 +11,13 @@ from functools import lru_cache
 from typing import Any
 
 from ..language.asks import Asks, read_asks
-from ..language.consent import agrees  # noqa: F401
-from ..language.speech import refuses
+from ..language.speech import WEIGHTS, refuses
+from ..language.typography import sentences
 from ..language.vocabulary import Cues
 
-# %% ../../nbs/lib/env/language.ipynb #227c572f
-READERS = ("fimi_banking.env.language", "fimi_banking.language")
-"""The modules that decide what a customer hears, for its version."""
+# %% ../../nbs/lib/env/language.ipynb #bd7b8a6f
+READERS = ("fimi_banking.env.language", "fimi_banking.language", WEIGHTS)
+"""The modules and weights that decide what a customer hears, for its version."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,6 @@ def _parts(asks: Asks) -> dict[str, Any]:
 def understand(text: str, cues: Cues = ()) -> Understanding:
     """Read an assistant's message. `cues` pairs extra fields with the phrases that ask for them."""
     asks = read_asks(text, cues)
-    if (asks.wait or asks.greeting) and refuses(text):
+    if (asks.wait or asks.greeting) and len(sentences(text)) > 1 and refuses(text):
         asks = replace(asks, wait=False, greeting=False)
     return Understanding(**_parts(asks), text=text)

@@ -1,14 +1,19 @@
 import json
 import random
+from importlib import import_module
 
 import pytest
 from support import questions
 
 from fimi_banking.chat.messages import Message
+from fimi_banking.env import scripted
 from fimi_banking.env.answers import PATIENCE
+from fimi_banking.env.language import READERS
 from fimi_banking.env.scripted import PHRASES, ScriptedCustomer, ScriptedSimulator
 from fimi_banking.files.inputs import InputError
+from fimi_banking.files.versions import version_of
 from fimi_banking.language.consent import agrees
+from fimi_banking.language.speech import WEIGHTS
 from fimi_banking.tasks.task import Action, Brief, Fact, Stage, Task
 
 RECORD = json.dumps({"customer_id": "CUST_0000AAAA", "profile": {"name": "Asha Rao"}})
@@ -189,3 +194,15 @@ def test_free_text_instructions_need_the_llm_customer():
     task = Task("imported-1", "f", "happy", "tax", "{}", Brief("fluent", (), "Be brief."), ())
     with pytest.raises(InputError, match=r"imported-1.*LLM customer"):
         ScriptedCustomer(task, 0)
+
+
+def test_the_version_covers_every_module_that_the_customer_reads_with():
+    covered = (*scripted._SOURCES, *READERS)
+    assert WEIGHTS in covered
+    assert ScriptedSimulator().describe()["version"] == version_of(*covered)
+    data_types = ("fimi_banking.env.episode", "fimi_banking.env.reference")
+    for name in scripted._SOURCES:
+        for value in vars(import_module(name)).values():
+            home = getattr(value, "__module__", None) or ""
+            if home.startswith(("fimi_banking.env", "fimi_banking.language")):
+                assert home.startswith((*filter(lambda c: c != WEIGHTS, covered), *data_types))
