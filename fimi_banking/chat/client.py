@@ -13,19 +13,21 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import aiohttp
 import orjson
+from pydantic import Secret
 
-from .endpoint import HIDDEN, Endpoint
-from .messages import Message
+from .endpoint import Endpoint
+from .messages import Message, ToolCall
 from .model import Decoding, OutageError, Reply, Request
 from .replies import ServerError, fault_in_error, read_reply, well_formed
 from ..files.inputs import InputError
+from ..settings.secrets import hide_fields
 
 # %% ../../nbs/lib/chat/client.ipynb #c86f76a1
 def wire_form(message: Message, reasoning_field: str | None = None) -> dict[str, Any]:
@@ -77,16 +79,19 @@ MAX_RESPONSE_BYTES = 64 << 20
 _RETRIES_BEFORE_CONTACT = 3
 _KEPT_TOOLSETS = 256
 _UNSUPPORTED = re.compile(r"unknown|unsupported|unrecognized|not supported|not permitted", re.I)
-_SECRET_FIELD = re.compile(
-    r"(?:key|secret|password|authorization|(?:access|api|auth)_token)$", re.I
-)
 _log = logging.getLogger("fimi_banking.chat")
 
 
-def _without_secrets(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    return {k: HIDDEN if _SECRET_FIELD.search(k) else _without_secrets(v) for k, v in value.items()}
+def _redacted(message: Message, endpoint: Endpoint) -> Message:
+    def clean(text: str) -> str:
+        return endpoint.redact(text, reply=True)
+
+    calls = tuple(
+        ToolCall(clean(call.id), clean(call.name), clean(call.arguments))
+        for call in message.tool_calls
+    )
+    reasoning = message.reasoning and clean(message.reasoning)
+    return replace(message, content=clean(message.content), tool_calls=calls, reasoning=reasoning)
 
 
 class ChatClient:
@@ -111,12 +116,14 @@ class ChatClient:
     ) -> None:
         if not 0 < timeout < math.inf or retries < 0 or not backoff >= 0:
             raise InputError("the time-out must be positive, and retries and back-off at least 0")
-        self.extra_body = dict(extra_body or {})
+        secrets: list[str] = []
+        self._extra_body = Secret(dict(extra_body or {}))
+        self.extra_body: dict[str, Any] = hide_fields(extra_body or {}, secrets)
         if reserved := self.extra_body.keys() & {"model", "messages", "tools"}:
             raise InputError(f"the extra request fields may not set {min(reserved)!r}")
         self.model, self.decoding, self.reasoning_field = model, decoding, reasoning_field
         self.timeout, self.retries, self.backoff = timeout, retries, backoff
-        self.endpoint = Endpoint(base_url, api_key_env)
+        self.endpoint = Endpoint(base_url, api_key_env, secrets)
         self._adapted: dict[str, Any] = {}
         self._contacted = False
         self._toolsets: dict[tuple[int, ...], tuple[object, orjson.Fragment]] = {}
@@ -132,11 +139,10 @@ class ChatClient:
                 status, retry_after, body = await self._send(
                     "chat/completions", self._body(request, fields)
                 )
-                # A short placeholder key, such as EMPTY, may also be an ordinary word.
-                text = self.endpoint.redact(body.decode(errors="replace"), shortest=16)
                 if status == 200:
-                    return read_reply(text.encode(), used_ids)
-                detail = text
+                    reply = read_reply(body, used_ids)
+                    return replace(reply, message=_redacted(reply.message, self.endpoint))
+                detail = body.decode(errors="replace")
             except ServerError as error:
                 status, detail = error.status or 200, str(error)
             except TimeoutError:
@@ -167,7 +173,7 @@ class ChatClient:
     def describe(self) -> dict[str, Any]:
         """Return what decides the replies; never a key."""
         described = {"kind": "endpoint", "model": self.model, "base_url": str(self.endpoint)}
-        extra = self.endpoint.redact(json.dumps(_without_secrets(self.extra_body)), shortest=16)
+        extra = self.endpoint.redact(json.dumps(self.extra_body), reply=True)
         optional = {"extra_body": json.loads(extra), "reasoning_field": self.reasoning_field}
         return described | asdict(self.decoding) | {k: v for k, v in optional.items() if v}
 
@@ -186,7 +192,7 @@ class ChatClient:
             "top_p": self.decoding.top_p,
             "max_tokens": self.decoding.max_tokens,
             "seed": request.seed,
-            **self.extra_body,
+            **self._extra_body.get_secret_value(),
             **self._adapted,
         }
         return {name: value for name, value in fields.items() if value is not None}

@@ -31,10 +31,15 @@ class ThisPython(AsyncKernelManager):
 
 
 def execute(
-    notebook: Path, output: Path, parameters: Mapping[str, Any], threads: int | None = None
+    notebook: Path,
+    output: Path,
+    parameters: Mapping[str, Any],
+    threads: int | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> None:
     """Run a notebook and save it, with its outputs, as `output`.
 
+    Parameters are saved in it, so secrets go among the environment's `variables`.
     Bad input, an outage or a full disk inside the notebook is raised as if it had happened here.
     """
     known = papermill.inspect_notebook(str(notebook))
@@ -44,6 +49,7 @@ def execute(
         raise InputError(f"{notebook}: no parameter {name!r}; {suggestion(name, known)}")
     output.parent.mkdir(parents=True, exist_ok=True)
     environment = {**os.environ, "TQDM_DISABLE": "1", "PYDEVD_DISABLE_FILE_VALIDATION": "1"}
+    environment |= variables or {}
     if threads:
         environment |= {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
 

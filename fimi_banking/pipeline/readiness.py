@@ -28,6 +28,7 @@ from ..files.inputs import InputError
 from .workspace import Workspace
 from ..settings.profiles import Profile, ServedRole
 from ..settings.recipes import Recipe
+from ..settings.secrets import Address
 
 # %% ../../nbs/lib/pipeline/readiness.ipynb #dc4d8434
 Method = Literal["sft", "rft", "dpo", "grpo"]
@@ -140,7 +141,9 @@ def _role(endpoint: ServedRole, tools: bool) -> str:
     return "; ".join([f"{endpoint.model} answers at {client.endpoint}", *warnings])
 
 
-def _rollout_server(url: str) -> str:
+def _rollout_server(url: Address) -> str:
+    if any(url.secrets()):
+        raise InputError("grpo.vllm_url can hold no credentials: TRL saves it in its checkpoints")
     address = Endpoint(url.rstrip("/").removesuffix("/v1"))
     host = urlsplit(url).hostname or ""
     if urlsplit(url).scheme in getproxies() and not proxy_bypass(host):

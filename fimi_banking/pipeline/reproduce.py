@@ -87,7 +87,8 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
 
         def run() -> None:
             unfinished = executed.with_suffix(".unfinished.ipynb")
-            execute(notebooks("experiments") / f"{notebook}.ipynb", unfinished, parameters, threads)
+            source = notebooks("experiments") / f"{notebook}.ipynb"
+            execute(source, unfinished, parameters, threads, workspace.environment())
             unfinished.replace(executed)
 
         job = Job(name, run, tuple(needs), executed.exists(), cost=_CORPUS)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['VERSION', 'Workspace']
 
-# %% ../../nbs/lib/pipeline/workspace.ipynb #de6670c3
+# %% ../../nbs/lib/pipeline/workspace.ipynb #f848b3bb
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +17,30 @@ from ..files.folders import is_started, read_record, require_same
 from ..files.inputs import InputError, read_json, suggestion, write_atomically
 from .plan import Arm, arms
 from ..settings.profiles import Profile, load_profile
+from ..settings.secrets import Address
 
 # %% ../../nbs/lib/pipeline/workspace.ipynb #06ce9648
 VERSION = 1
 _FREE = (".url", ".key_variable", ".concurrency", ".vllm_url")
+
+
+def _addresses(profile: Profile) -> dict[str, Address]:
+    groups = profile.model_dump(exclude={"name"})
+    settings = {f"{g}.{key}": value for g, group in groups.items() for key, value in group.items()}
+    return {key: value for key, value in settings.items() if isinstance(value, Address) and value}
+
+
+def _variable(setting: str) -> str:
+    return "FIMI_" + setting.upper().replace(".", "_")
+
+
+def _with_credentials(profile: Profile) -> Profile:
+    given = {
+        key: url
+        for key, stored in _addresses(profile).items()
+        if Address(url := os.environ.get(_variable(key), "")) == stored
+    }
+    return profile.with_settings(given)
 
 
 @dataclass(frozen=True)
@@ -55,8 +76,14 @@ class Workspace:
             return cls.create(folder, load_profile(otherwise))
         match read_record(path, VERSION, what := "the profile of a reproduction"):
             case {"name": str(name), "settings": dict(settings)}:
-                return cls(Path(folder), Profile(name=name).with_settings(settings, str(path)))
+                stored = Profile(name=name).with_settings(settings, str(path))
+                return cls(Path(folder), _with_credentials(stored))
         raise InputError(f"{path}: not {what}")
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables with which another process's `open` gets the URLs' credentials."""
+        addresses = _addresses(self.profile).items()
+        return {_variable(key): url.whole.get_secret_value() for key, url in addresses}
 
     @property
     def runs(self) -> Path:

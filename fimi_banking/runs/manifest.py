@@ -21,6 +21,7 @@ from .. import __version__
 from ..chat.trajectory import Trajectory
 from ..files.folders import MAX_RECORD_BYTES, differences, require_version
 from ..files.inputs import InputError, explain, read_json
+from ..settings.secrets import without_credentials
 
 # %% ../../nbs/lib/runs/manifest.ipynb #aade5d16
 _CONNECTION = re.compile(
@@ -68,6 +69,15 @@ VERSION = 1
 MANIFEST, FIGURES = "manifest.json", "figures.json"
 
 
+def _without_credentials(notes: Any) -> Any:
+    """Clean the URLs in free-form notes, where release 98e8e77 stored a profile's whole."""
+    if isinstance(notes, dict):
+        return {key: _without_credentials(item) for key, item in notes.items()}
+    if isinstance(notes, list):
+        return list(map(_without_credentials, notes))
+    return without_credentials(notes) if isinstance(notes, str) else notes
+
+
 class Manifest(BaseModel):
     """What a run is. With `judged`, a trial is complete only once its verdicts are stored."""
 
@@ -93,7 +103,9 @@ class Manifest(BaseModel):
     @field_validator("config", "notes", mode="before")
     @classmethod
     def _portable(cls, value: Any, field: Any) -> Any:
-        return portable(value, hashed=field.field_name == "config")
+        if field.field_name == "config":
+            return portable(value)
+        return _without_credentials(portable(value, hashed=False))
 
     @classmethod
     def read(cls, folder: Path) -> Self:

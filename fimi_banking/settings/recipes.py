@@ -10,6 +10,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from .secrets import Address
+
 # %% ../../nbs/lib/settings/recipes.ipynb #d4024251
 Template = Literal["own", "hermes", "hermes_compact"]
 RewardName = Literal["paper", "strict", "guarded"]
@@ -18,7 +20,9 @@ RewardName = Literal["paper", "strict", "guarded"]
 class Frozen(BaseModel):
     """Settings that cannot change, and that refuse unknown names and non-finite numbers."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+    )
 
 
 class Student(Frozen):
@@ -82,9 +86,16 @@ class GrpoRecipe(Recipe):
     skip_flat_groups: bool = True
     validation_temperature: float = Field(default=0.7, ge=0)
     rollouts: Literal["local", "vllm_server", "vllm_colocate"] = "local"
-    vllm_url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://\S+$")
+    vllm_url: Address = Address("http://127.0.0.1:8000")
     vllm_memory_share: float = Field(default=0.3, gt=0, le=1)
     vllm_tensor_parallel: int = Field(default=1, gt=0)
+
+    @field_validator("vllm_url")
+    @classmethod
+    def _http(cls, url: Address) -> Address:
+        if not url.startswith(("http://", "https://")) or " " in url:
+            raise ValueError("must be an http or https URL")
+        return url
 
     @property
     def episodes_per_step(self) -> int:
