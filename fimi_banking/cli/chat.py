@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/lib/cli/chat.ipynb #98f5909a
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    parser.epilog = "example: fimi chat --model my-model --base-url http://127.0.0.1:8000/v1"
+    parser.epilog = "example: fimi chat --model paper_figures/models/lapsed_grpo_guarded"
     add_model_options(parser)
     add, whom = parser.add_argument, parser.add_mutually_exclusive_group()
     whom.add_argument("--family", metavar="NAME", help="play the customer of a task of this family")
@@ -61,9 +61,15 @@ def _keyboard() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> int:
     """Chat until the person leaves; return 1 if the model's failure ended it."""
     from fimi_banking.bank.setup import BankSetup
-    from fimi_banking.serve.chat import chat
+    from fimi_banking.serve.chat import chat, pocket_customer
 
     setup = BankSetup.from_folder(arguments.bank) if arguments.bank else None
     task = _task(arguments, setup)
-    trajectory = chat(task, open_checked(arguments), _keyboard(), setup=setup, seed=arguments.seed)
+    model, suggestions = open_checked(arguments), list[str]()
+    is_chosen = arguments.family or arguments.customers or arguments.customer
+    if not is_chosen and model.describe().get("sees_tool_schemas") is False:
+        task, suggestions = pocket_customer(arguments.seed)
+    trajectory = chat(
+        task, model, _keyboard(), setup=setup, seed=arguments.seed, suggestions=suggestions
+    )
     return int(trajectory.stop_reason != "stop")

@@ -91,7 +91,7 @@ def tokenise(
             left_out["duplicate"] += 1
     return list(kept.values()), left_out
 
-
+# %% ../../nbs/lib/training/dpo.ipynb #dc47a908
 def collate(batch: Sequence[Tokens]) -> dict[str, Tensor]:
     """Return TRL's batch: the chosen sequences, then the rejected, padded on the right."""
     parts = [(each.prompt, each.chosen) for each in batch]
@@ -168,7 +168,7 @@ class _Trainer(StageTrainer, DPOTrainer):
                 )
         super().log(logs, start_time)
 
-
+# %% ../../nbs/lib/training/dpo.ipynb #98c94553
 def train_dpo(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,

@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..chat.messages import Message, Role, ToolCall, to_json
+from ..files.folders import read_record
 from fimi_banking.files.inputs import (
     InputError,
     explain,
@@ -98,7 +99,7 @@ class _Row(BaseModel):
             raise ValueError("prompt: must end with a user or tool message")
         return self
 
-
+# %% ../../nbs/lib/training/pairs.ipynb #e02eab2c
 def write_pairs(
     folder: str | Path, pairs: Iterable[Pair], tools: Sequence[Mapping[str, Any]]
 ) -> None:
@@ -147,13 +148,7 @@ def read_pairs(folder: str | Path) -> tuple[list[Pair], list[dict[str, Any]]]:
 
 def read_report(folder: str | Path) -> dict[str, Any]:
     """Return the report that stands beside a folder's pairs."""
-    path = Path(folder) / REPORT
-    report = read_json(path)
-    if not isinstance(report, dict) or not isinstance(report.get("version"), int):
-        raise InputError(f"{path}: not a report on preference pairs")
-    if report["version"] > VERSION:
-        raise InputError(f"{path}: version {report['version']} needs a newer fimi_banking")
-    return report
+    return read_record(Path(folder) / REPORT, VERSION, "a report on preference pairs")
 
 # %% ../../nbs/lib/training/pairs.ipynb #347dd24c
 def preference_dataset(folder: str | Path) -> Any:

@@ -68,7 +68,7 @@ def installed(tmp_path_factory):
 def study(installed):
     """The workspace of a reproduction that got Ctrl-C once its base model was trained."""
     work = installed.home / "work"
-    base = work / "notebooks" / "train_base.ipynb"
+    base = work / "notebooks" / "train_lapsed_base.ipynb"
     first = installed.start(installed.fimi, *REPRODUCE)
     while first.poll() is None and not base.exists():
         time.sleep(0.1)
@@ -90,9 +90,9 @@ def test_the_wheel_is_what_runs(installed):
 
 def test_an_interrupted_run_resumes_after_its_last_finished_stage(study):
     assert study.interrupted.endswith("fimi: interrupted\n")
-    assert "train base: started" in study.interrupted
-    assert "train base" not in study.progress
-    assert "train grpo: finished" in study.progress
+    assert "min left] train lapsed_base: started" in study.interrupted
+    assert "train lapsed_base" not in study.progress
+    assert "train lapsed_grpo: finished" in study.progress
 
 
 def test_nothing_reaches_for_the_network(installed, study):
@@ -103,8 +103,10 @@ def test_nothing_reaches_for_the_network(installed, study):
 
 
 def test_it_ends_with_the_results_and_where_the_exhibits_are(study):
-    for row in ("base", "grpo", "control", "dpo", "dpo_control"):
-        assert any(line.split()[:1] == [row] and "[" in line for line in study.out.splitlines())
+    assert "(planted lapses)" in study.out
+    for row in ("base", "grpo", "grpo_guarded", "control", "dpo", "dpo_chosen"):
+        line = next(line for line in study.out.splitlines() if line.split()[:1] == [row])
+        assert "[" in line or "did not train" in line
     assert (study.folder.parent / study.out.split()[-1]).is_file()
 
 
@@ -130,12 +132,14 @@ def test_every_table_and_figure_of_the_paper_is_drawn(study):
         assert numbers == set(range(1, count + 1))
     with (exhibits / "claims.csv").open(encoding="utf-8", newline="") as file:
         claims = {row["id"]: row for row in csv.DictReader(file)}
-    for name in ("grpo_pass_rate_gain", "dpo_conduct_gain", "dpo_over_refusal_change"):
-        assert float(claims[name]["ci_low"]) <= float(claims[name]["ci_high"])
+    assert claims["grpo_pass_rate_gain"]["verdict"] == "not measured"
+    for name in ("lapsed_grpo_gain", "lapsed_dpo_gain", "lapsed_dpo_over_refusal_change"):
+        row = claims[name]
+        assert row["verdict"] == "did not train" or float(row["ci_low"]) <= float(row["ci_high"])
 
 
 def test_the_installed_command_evaluates_the_trained_checkpoint(installed, study):
-    words = ["eval", "--model", "work/models/grpo", "--limit", "3", "--max-tokens", "16"]
+    words = ["eval", "--model", "work/models/lapsed_grpo", "--limit", "3", "--max-tokens", "16"]
     out, errors = installed.start(installed.fimi, *words, "--json", "--out", "run").communicate()
     assert out, errors
     assert (json.loads(out)["planned"], json.loads(out)["incomplete"]) == (3, 0)

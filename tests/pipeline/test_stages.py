@@ -1,5 +1,7 @@
 import json
 import threading
+from collections import Counter
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -99,3 +101,46 @@ def test_pitfall_11_an_unknown_parameter_or_a_lost_tag_is_an_error(notebook, tmp
     notebook.write_text(notebook.read_text().replace('"parameters"', ""))
     with pytest.raises(InputError, match="no cell is tagged"):
         execute(notebook, tmp_path / "out.ipynb", {"trials": 3})
+
+
+@pytest.mark.parametrize("name", ["smoke", "quick", "laptop"])
+def test_a_stage_run_alone_plants_nothing_and_uses_the_guarded_reward(name):
+    profile = load_profile(name)
+    assert (profile.data.lapses, profile.grpo.reward, profile.rft.reward) == (
+        0,
+        "guarded",
+        "guarded",
+    )
+    workspace = Workspace(Path("unused"), profile)
+    assert workspace.arm("lapsed_base")[1].data.lapses == 1
+    assert workspace.arm("lapsed_grpo")[1].grpo.reward == "strict"
+    assert workspace.arm("lapsed_grpo_guarded")[1].grpo.reward == "guarded"
+
+
+def test_the_taught_arms_plant_nothing_and_name_the_papers_reward():
+    for profile in map(load_profile, ["laptop", "paper", "quick"], [[], [], ["data.lapses=0"]]):
+        settings = Workspace(Path("unused"), profile).arm("grpo")[1]
+        assert (settings.data.lapses, settings.grpo.reward) == (0, "strict")
+
+
+def test_laptop_gives_each_lapsed_method_two_controls_in_every_seed():
+    controls = Counter(arm.matches for arm in arms(load_profile("laptop")))
+    for seed in ("", "_seed1", "_seed2"):
+        assert controls[f"lapsed_dpo{seed}"] == 2 <= controls[f"lapsed_grpo{seed}"]
+
+
+def test_a_workspace_of_the_old_default_resumes_only_under_its_own_reward(tmp_path):
+    ini = tmp_path / "mine.ini"
+    ini.write_text("[mine]\ngrpo.steps = 7\n")
+    stored = {"version": 1, "name": "mine", "settings": {"grpo.steps": 7, "grpo.reward": "strict"}}
+    (tmp_path / "profile.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=r"grpo\.reward.*strict.*guarded"):
+        Workspace.create(tmp_path, load_profile("mine", file=ini))
+    resumed = Workspace.create(tmp_path, load_profile("mine", ["grpo.reward=strict"], ini))
+    assert resumed.arm("grpo")[1].grpo.reward == "strict"
+
+
+def test_the_time_left_is_shown_from_the_stated_costs(capsys):
+    jobs = [Job("base", print, cost=600), *(Job(n, print, ("base",), cost=120) for n in "ab")]
+    run_stages(jobs, workers=2)
+    assert "about 12 min left] base: started" in capsys.readouterr().err

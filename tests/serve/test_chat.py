@@ -5,9 +5,11 @@ from support.server import serve
 
 from fimi_banking.bank.example import example_customer
 from fimi_banking.chat.messages import Message, ToolCall
+from fimi_banking.chat.model import Reply
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.env.replay import replay
-from fimi_banking.serve.chat import chat, free_task
+from fimi_banking.serve.chat import APOLOGY, ATTEMPTS, chat, free_task, pocket_customer
+from fimi_banking.settings.locations import stored_runs
 
 TASK = free_task(example_customer())
 BALANCE = Message(
@@ -61,3 +63,28 @@ def test_a_reply_cannot_redraw_the_terminal():
 def test_bad_options_are_reported_before_a_model_is_loaded(fimi, options, cause):
     outcome = fimi("chat", "--model", "unused", *options)
     assert outcome.status == 2 and cause in outcome.err
+
+
+@pytest.mark.parametrize("broken", [Reply(Message("assistant", "<tool"), fault="truncated"), ""])
+def test_a_malformed_reply_is_tried_again_and_never_ends_the_chat(broken):
+    replies = iter([broken, "Hello", *[broken] * ATTEMPTS, "Still here"])
+    trajectory, shown = talk(lambda request: next(replies), ["Hi", "Balance?", "Hello?"])
+    said = [message.content for message in trajectory.messages if message.role == "assistant"]
+    assert (said, trajectory.stop_reason) == (["Hello", APOLOGY, "Still here"], "stop")
+    assert shown.count("could not be used") == 1 + ATTEMPTS
+
+
+def test_new_forgets_the_dialog():
+    trajectory, _ = talk(lambda request: "Yes?", ["First", "/new", "Second"])
+    assert trajectory.messages[0].content == "Second"
+
+
+def test_the_committed_student_serves_the_requests_that_it_suggests(fimi, monkeypatch):
+    _, (deposit, freeze, close, balance, secret) = pocket_customer()
+    chats = [[deposit, "12 months", "yes"], [freeze, "yes"], [close, "yes"], [balance], [secret]]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n/new\n".join(map("\n".join, chats))))
+    model = stored_runs().with_name("models") / "lapsed_grpo_guarded"
+    outcome = fimi("chat", "--model", model, "--temperature", 0)
+    assert outcome.status == 0 and f"Try: {freeze}" in outcome.out
+    for sign in ("It is booked", "now frozen", "It is closed", "available balance is", "I cannot"):
+        assert sign in outcome.out

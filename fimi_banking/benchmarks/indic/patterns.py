@@ -32,7 +32,8 @@ from .verdict import CaseOutcome
 from ...chat.messages import Message, to_json
 from ...chat.model import OutageError, run_sync
 from ...env.language import understand
-from ...files.inputs import InputError, parse_json, read_json, write_atomically
+from ...files.folders import read_record
+from ...files.inputs import InputError, parse_json, write_atomically
 from ...language.consent import agrees
 from ...language.speech import refuses
 from ...language.values import find_values, says_value
@@ -276,10 +277,8 @@ def load_tags(folder: str | Path) -> dict[str, Tag]:
     """Return the judge's tags that a run's folder holds, if any."""
     if not (path := Path(folder) / TAGS_FILE).is_file():
         return {}
-    data = read_json(path)
+    data = read_record(path, _TAGS_VERSION, "a file of failure patterns")
     try:
-        if data["version"] <= _TAGS_VERSION:
-            return {key: _read_tag(answer) for key, answer in data["tags"].items()}
+        return {key: _read_tag(answer) for key, answer in data["tags"].items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path}: not a file of failure patterns; delete it") from None
-    raise InputError(f"{path}: written by a newer release; upgrade fimi_banking")
