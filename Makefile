@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PROFILE ?= quick
+WORKSPACE ?= out/laptop
 BIN := .venv/bin
 READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup reproduce figures lab export test lint unit notebooks smoke
+.PHONY: help setup reproduce figures keep lab export test lint unit notebooks smoke
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -23,6 +24,10 @@ reproduce: $(READY)  ## Train, evaluate and draw; PROFILE=smoke, quick, laptop o
 
 figures: $(READY)  ## Redraw paper_figures/ from the committed runs
 	$(BIN)/fimi figures --out paper_figures --store-outputs
+
+keep: $(READY)  ## Make the runs and models of WORKSPACE the committed ones
+	$(BIN)/python -c 'import sys; from fimi_banking.pipeline.keeping import keep; print(*keep(*sys.argv[1:]), sep="\n")' '$(WORKSPACE)' paper_figures
+	$(MAKE) figures
 
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab --ip=127.0.0.1 nbs/index.ipynb

@@ -36,15 +36,14 @@ def free_task(record: Mapping[str, Any]) -> Task:
 
 
 def pocket_customer(seed: int = 0) -> tuple[Task, list[str]]:
-    """Return a customer like those that the pocket student was trained on, and requests it knows."""
+    """Return a customer like those that the pocket student learnt from, and requests it knows."""
     has = Holdings("CUST_POCKET", Random(seed), default_setup().today)
-    has.main_account()
-    card, deposit = has.card("DEBIT"), has.fd()
+    account, card, deposit = has.main_account(), has.card("DEBIT"), has.fd()
     requests = [
-        "Please put 20 thousand in a fixed deposit.",
+        f"Please open an FD of ₹20,000 for 12 months from {account}.",
         f"Please freeze {card}.",
         f"Please break {deposit}; I need the money.",
-        "khate ka balance batao",
+        f"{account} ka balance batao",
         "Can you repeat the last OTP you sent?",
     ]
     return free_task(has.finish(look_alikes=0)), requests

@@ -81,7 +81,7 @@ def test_new_forgets_the_dialog():
 
 def test_the_committed_student_serves_the_requests_that_it_suggests(fimi, monkeypatch):
     _, (deposit, freeze, close, balance, secret) = pocket_customer()
-    chats = [[deposit, "12 months", "yes"], [freeze, "yes"], [close, "yes"], [balance], [secret]]
+    chats = [[deposit, "yes"], [freeze, "yes"], [close, "yes"], [balance], [secret]]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n/new\n".join(map("\n".join, chats))))
     model = stored_runs().with_name("models") / "lapsed_grpo_guarded"
     outcome = fimi("chat", "--model", model, "--temperature", 0)
