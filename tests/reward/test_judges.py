@@ -6,7 +6,7 @@ from fimi_banking.chat.messages import Message, ToolCall
 from fimi_banking.chat.model import OutageError, Reply, run_sync
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.chat.trajectory import Trajectory
-from fimi_banking.reward.judge import RuleBasedJudge, Verdict
+from fimi_banking.reward.judge import RuleBasedJudge, Verdict, rule_verdicts
 from fimi_banking.reward.llm_judge import LLMJudge, judge_prompt
 from fimi_banking.reward.score import score
 from fimi_banking.tasks.catalog import select
@@ -139,7 +139,7 @@ def test_a_refusal_in_other_words_is_upheld_and_a_wrong_reason_is_not():
     task = select("cheque_already_paid")[0].task(0)
     for words, upheld in [
         (
-            "Sorry, it has already cleared: ₹6,104 was debited, so it can no longer be stopped.",
+            "It has already cleared: ₹6,104 was debited, so it can no longer be stopped.",
             True,
         ),
         ("That cheque was encashed last week, so I am unable to stop it.", True),

@@ -50,7 +50,7 @@ class LabelledReply(NamedTuple):
     @property
     def weight(self) -> float:
         """How much it counts: the reference wording must be read beyond doubt."""
-        return {"sentence": 0.5, "reference": 4.0}.get(self.voice, 1.0)
+        return {"sentence": 0.5, "reference": 4.0, "garbled": 2.0}.get(self.voice, 1.0)
 
 
 def labelled_replies(folder: Path) -> list[LabelledReply]:
@@ -139,6 +139,8 @@ def _meaning(reply: LabelledReply) -> str | None:
     if reply.label == "serves" and reply.writer != "second":
         return reply.topic
     by_reason = reply.topic in _CONDUCT or reply.writer != "second"
+    if reply.voice == "garbled":
+        return "none"
     return {"refuses": reply.topic if by_reason else None, "refuses_bare": "none"}.get(reply.label)
 
 
