@@ -5,6 +5,7 @@ import pytest
 from fimi_banking.files.inputs import (
     InputError,
     parse_json,
+    read_json,
     read_jsonl,
     read_table,
     read_text,
@@ -12,37 +13,46 @@ from fimi_banking.files.inputs import (
 )
 
 
-def saved(tmp_path, data):
-    path = tmp_path / "file"
+def saved(tmp_path, data, name="file"):
+    path = tmp_path / name
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     return path
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("name", "data"),
     [
-        "₹5\r\nok\r\n".encode("utf-8-sig"),
-        "₹5\rok\r".encode("utf-16"),
-        gzip.compress("₹5\nok\n".encode(), mtime=0),
+        ("bom", "₹5\r\nok\r\n".encode("utf-8-sig")),
+        ("cr", "₹5\rok\r"),
+        ("file.GZ", gzip.compress("₹5\nok\n".encode(), mtime=0)),
     ],
-    ids=["bom", "utf-16", "gzip"],
+    ids=["bom", "cr", "gzip"],
 )
-def test_text_is_the_same_however_it_was_saved(tmp_path, data):
-    assert read_text(saved(tmp_path, data)) == "₹5\nok\n"
+def test_text_is_the_same_however_it_was_saved(tmp_path, name, data):
+    assert read_text(saved(tmp_path, data, name)) == "₹5\nok\n"
 
 
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"ok\n\xe9", "line 2 is not UTF-8"),
-        (gzip.compress(b"0" * 2000, mtime=0), "larger than the limit"),
-        (gzip.compress(b"cut short", mtime=0)[:-6], "cannot be read"),
-    ],
-    ids=["latin-1", "too large", "truncated"],
-)
-def test_unreadable_text_names_its_cause(tmp_path, data, cause):
-    with pytest.raises(InputError, match=cause):
-        read_text(saved(tmp_path, data), max_bytes=1000)
+UNREADABLE = {
+    "latin-1": (b"\xef\xbb\xbfok\n\xe9", "line 2 is not UTF-8"),
+    "utf-16": ("ok".encode("utf-16"), "save the file as UTF-8"),
+    "unmarked utf-16": ("ok".encode("utf-16-le"), "save the file as UTF-8"),
+    "large.gz": (gzip.compress(b"0" * 2000, mtime=0), "larger than the limit"),
+    "cut.gz": (gzip.compress(b"cut short", mtime=0)[:-6], "cannot be read"),
+    "plain.gz": (b"plain", "Not a gzipped file"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_unreadable_text_names_its_cause(tmp_path, name):
+    data, cause = UNREADABLE[name]
+    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+        read_text(saved(tmp_path, data, name), max_bytes=1000)
+
+
+def test_a_key_that_stands_twice_is_named(tmp_path):
+    assert read_json(saved(tmp_path, '[{"rate": 7}, {"rate": 8}]'))[1] == {"rate": 8}
+    with pytest.raises(InputError, match="file: the key 'rate' appears twice"):
+        read_json(saved(tmp_path, '{"fd": {"rate": 7, "months": 12, "rate": 8}}'))
 
 
 @pytest.mark.parametrize("depth", [101, 100_000])
@@ -69,7 +79,15 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("id\na", "no header row"), ("label,Label\n1,2", "twice"), ("label\n1,2", "line 2: more")],
+    [
+        ("id\na", "no header row"),
+        ("label,Label\n1,2", "twice"),
+        ("label\n1,2", "line 2: more"),
+        ('label,note\n1,"open\n2,\n3,', "line 2: a quoted cell"),
+        ('label,note\n1,"two\nlines"\n2,"open\n3,"shut"', "line 4: a quoted cell"),
+        ('"Title\nlabel\n1"', "line 2: the header is inside a quote"),
+        ("1,a\nlabel,id\n2,b", "line 1: a row above the header"),
+    ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):

@@ -27,7 +27,6 @@ def test_overrides_beat_the_section_which_beats_the_default(tmp_path):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8-sig"),
-        (CLEAN, "utf-16"),
         (CLEAN.replace("\n", "\r\n\r\n"), "utf-8"),
         (CLEAN.upper(), "utf-8"),
         (CLEAN.lower(), "utf-8"),
@@ -49,6 +48,13 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         ("grpo.reward = paper", "line 6.*already exists"),
         ("judge.model = large", "judge: a model needs a url"),
         ("study.ladder = 64x2, big", "study.ladder"),
+        ("evaluation.tasks = 1.000", "evaluation.tasks: 1.000 is ambiguous"),
+        ("study.splits = deep ; the long ones", "study.splits.1"),
+        ("data.train-tasks = 5", "line 6.*already exists"),
+        ("study.lapsed_settings = sft.stepz=3", "lapsed_settings: no setting 'sft.stepz'"),
+        ("study.lapsed_settings = sft.steps=3, 4", "lapsed_settings: sft.steps"),
+        ("study.lapsed_settings = steps=3", "lapsed_settings"),
+        ("study.lapsed_settings = sft.steps=3, sft.steps=4", "twice"),
         ("just words", "line 6"),
         ("#" * 2**20, "larger than the limit"),
     ],
@@ -57,6 +63,24 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
 def test_a_bad_setting_is_named(tmp_path, line, cause):
     with pytest.raises(InputError, match=cause.replace("line 6", "line +6")):
         load(tmp_path, CLEAN + line)
+
+
+@pytest.mark.parametrize("items", ["deep ; unseen", "deep;unseen  # both", "\n  deep\n  Unseen"])
+def test_no_item_of_a_list_is_lost(tmp_path, items):
+    assert load(tmp_path, CLEAN + f"study.splits = {items}").study.splits == ("deep", "unseen")
+
+
+@pytest.mark.parametrize("between", [", ", " ; ", ",\n    ", "\n\t"])
+def test_the_lapsed_settings_stay_whole_and_out_of_the_profile(tmp_path, between):
+    written = ["Student.Model = Org/Name", "sft.steps=1,200", "data.families=cards,loans"]
+    profile = load(tmp_path, f"{CLEAN}study.lapsed_settings = {between.join(written)}")
+    assert profile.study.lapsed_settings == ("student.model=Org/Name", *written[1:])
+    assert profile.sft == load(tmp_path, CLEAN).sft
+
+
+def test_a_misspelt_default_section_is_not_passed_over(tmp_path):
+    with pytest.raises(InputError, match=r"\[defaults\]; did you mean \[DEFAULT\]"):
+        load(tmp_path, CLEAN.replace("DEFAULT", "Defaults"))
 
 
 def test_an_unknown_profile_suggests_the_nearest():

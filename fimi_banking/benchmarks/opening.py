@@ -13,12 +13,19 @@ from .indic import results as indic
 from .nemo_gym import rollouts
 from .tau2 import results as tau2
 from .tau_indian.scoring import run_results
-from ..files.inputs import InputError
+from ..files.folders import MAX_RECORD_BYTES
+from ..files.inputs import InputError, read_json
 from ..runs.manifest import MANIFEST
 from ..runs.records import Run
 from ..runs.results import Results
 
-# %% ../../nbs/lib/benchmarks/opening.ipynb #926406b2
+# %% ../../nbs/lib/benchmarks/opening.ipynb #e821472c
+def _is_indic_summary(path: Path) -> bool:
+    small = path.stat().st_size <= MAX_RECORD_BYTES and path.suffix.lower() == ".json"
+    data = read_json(path) if small else None
+    return isinstance(data, dict) and not data.keys().isdisjoint(("strict_pass", "strict_rate"))
+
+
 def open_results(path: str | Path, setup: BankSetup | None = None) -> Results:
     """Score a run of bank tasks, an IndicBankBench folder, a τ² results file or rollouts."""
     path = Path(path)
@@ -30,6 +37,11 @@ def open_results(path: str | Path, setup: BankSetup | None = None) -> Results:
     # An IndicBankBench run is known by a file's name, which a τ² file may have too.
     if indic.is_indic(path) and not (path.is_file() and tau2.is_tau2(path)):
         return indic.load_results(path, recheck=True)
+    if path.is_file() and _is_indic_summary(path):
+        raise InputError(
+            f"{path}: is IndicBankBench's summary of a run, which holds no trials; name the run's"
+            " folder, with its run.json"
+        )
     if not (path / MANIFEST).is_file() and (path.is_file() or tau2.is_tau2(path)):
         return tau2.load_results(path)
     return run_results(Run.load(path), setup)

@@ -8,6 +8,7 @@ __all__ = ['COMMANDS', 'main']
 # %% ../../nbs/lib/cli/main.ipynb #df6408d7
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -72,6 +73,8 @@ def _dispatch(words: Sequence[str]) -> int:
 # %% ../../nbs/lib/cli/main.ipynb #2bc9a456
 def main(words: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe has no ₹ or τ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(sys.argv[1:] if words is None else words)
     except InputError as error:

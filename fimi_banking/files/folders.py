@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_RECORD_BYTES', 'require_version', 'read_record', 'differences', 'without_versions', 'versions_in', 'require_same',
-           'is_started', 'locked']
+           'is_litter', 'contents', 'is_started', 'locked']
 
 # %% ../../nbs/lib/files/folders.ipynb #57e5a173
 from collections.abc import Iterator, Mapping
@@ -100,13 +100,24 @@ def require_same(
         )
 
 
+def is_litter(path: Path) -> bool:
+    """Say whether a file is one that a file manager leaves in the folders that it shows."""
+    name = path.name.lower()
+    return name in (".ds_store", "thumbs.db", "desktop.ini") or name.startswith("._")
+
+
+def contents(folder: Path) -> list[Path]:
+    """Return what a folder holds, but for hidden files and litter."""
+    return [path for path in sorted(folder.glob("[!.]*")) if not is_litter(path)]
+
+
 def is_started(folder: Path, record: str) -> bool:
     """Say whether a folder holds the file `record`; refuse one that holds other things instead."""
     if (folder / record).exists():
         return True
     if folder.is_file():
         raise InputError(f"{folder}: cannot be written: it is a file; choose a new or empty folder")
-    if any(path.name != record for path in folder.glob("[!.]*")):
+    if any(path.name != record for path in contents(folder)):
         raise InputError(f"{folder}: holds other files; choose a new or empty folder")
     return False
 

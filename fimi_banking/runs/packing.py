@@ -16,7 +16,8 @@ from typing import Any
 
 import orjson
 
-from ..files.inputs import InputError
+from ..files.folders import is_litter
+from ..files.inputs import InputError, writing
 from .manifest import FIGURES, MANIFEST, Manifest
 from .records import Run
 
@@ -53,7 +54,10 @@ def pack(run: Run, out: str | Path, *, share_tasks: bool = False) -> Run:
     if target.exists() and not _replaceable(target):
         raise InputError(f"{out}: exists and is not a packed run; choose a new or empty folder")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=target.parent) as scratch:
+    with (
+        writing(out),
+        tempfile.TemporaryDirectory(prefix=".packing-", dir=target.parent) as scratch,
+    ):
         staged = Path(scratch) / "run"
         staged.mkdir()
         checksums = {
@@ -79,7 +83,7 @@ def pack(run: Run, out: str | Path, *, share_tasks: bool = False) -> Run:
 def _replaceable(folder: Path) -> bool:
     if not folder.is_dir():
         return False
-    names = {path.name for path in folder.iterdir()}
+    names = {path.name for path in folder.iterdir() if not is_litter(path)}
     if MANIFEST not in names:
         return not names
     only_ours = all(name.endswith(".jsonl.xz") for name in names - {MANIFEST, FIGURES})

@@ -23,7 +23,7 @@ import orjson
 from ..chat.messages import Role
 from ..chat.trajectory import StopReason, Trajectory
 from ..files.folders import is_started, locked, require_same
-from ..files.inputs import InputError, write_atomically
+from ..files.inputs import InputError, write_atomically, writing
 from .logs import Log, record_at, scan
 from .manifest import MANIFEST, Manifest, Trial, digest_of_set
 
@@ -177,8 +177,18 @@ def _checked(trajectory: Trajectory) -> Trajectory:
         calls = [text for call in message.tool_calls for text in (call.name, call.arguments)]
         if message.role not in _ROLES:
             raise TypeError(f"message {position} has the role {message.role!r}")
-        if not all(isinstance(text, str) for text in (message.content, *calls)):
+        texts = (message.content, message.reasoning or "", message.tool_call_id or "", *calls)
+        if not all(isinstance(text, str) for text in texts):
             raise TypeError(f"the content, names and arguments of message {position} must be text")
+    shapes: dict[str, tuple[Iterable[Any], tuple[type, ...]]] = {
+        "usage": (trajectory.usage, (int, int)),
+        "faults": (trajectory.faults, (str, str, int)),
+        "customer_actions": (trajectory.customer_actions, (int, str, str)),
+        "customer_tokens": ([[trajectory.customer_tokens]], (int,)),
+    }
+    for key, (rows, kinds) in shapes.items():
+        if not all(all(map(isinstance, row, kinds)) for row in rows):
+            raise TypeError(f"{key} must hold {', '.join(kind.__name__ for kind in kinds)}")
     return trajectory
 
 
@@ -191,7 +201,7 @@ def _unpacked(path: Path, checksum: str | None) -> IO[bytes]:
     with ExitStack() as on_failure:
         on_failure.callback(file.close)
         try:
-            with lzma.open(path) as packed:
+            with lzma.open(path) as packed, writing(tempfile.gettempdir()):
                 while block := packed.read(1 << 20):
                     digest.update(block)
                     file.write(block)

@@ -8,13 +8,13 @@ __all__ = ['Override', 'Size', 'MAX_SETTINGS_BYTES', 'Data', 'ServedRole', 'Eval
 # %% ../../nbs/lib/settings/profiles.ipynb #bb0676cc
 import configparser
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from ..files.inputs import InputError, explain, read_text, suggestion
+from ..files.inputs import InputError, explain, near_miss, read_text, suggestion
 from .locations import project_root
 from .preferences import DpoRecipe
 from fimi_banking.settings.recipes import (
@@ -33,6 +33,19 @@ def _items(value: Any) -> Any:
         if isinstance(value, str)
         else value
     )
+
+
+def _overrides(value: Any) -> Any:
+    """Split KEY=VALUE settings where a key starts, so that a value may hold commas."""
+    if not isinstance(value, str):
+        return value
+    stray, *parts = re.split(r"(?:^|[,;\s]+)([\w-]+\.[\w-]+)\s*=\s*", value.strip(",; \n"))
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [stray] * bool(stray) + [f"{_key(key)}={text}" for key, text in pairs]
+
+
+def _key(written: str) -> str:
+    return written.strip().lower().replace("-", "_")
 
 
 class Data(Frozen):
@@ -93,7 +106,7 @@ class StudyPlan(Frozen):
     supervised_start: bool = True
     lapses: float = Field(default=0.0, ge=0, le=5)
     taught: bool = False
-    lapsed_settings: Annotated[tuple[Override, ...], BeforeValidator(_items)] = ()
+    lapsed_settings: Annotated[tuple[Override, ...], BeforeValidator(_overrides)] = ()
     reward: RewardName = "strict"
     seeds: int = Field(default=1, gt=0)
     ladder: Annotated[tuple[Size, ...], BeforeValidator(_items)] = ()
@@ -132,11 +145,12 @@ class Profile(Frozen):
         """
         known, data, named = self.flat(), self.model_dump(), set()
         for written, value in settings.items():
-            key = written.strip().lower().replace("-", "_")
-            if key not in known:
+            if (key := _key(written)) not in known:
                 raise InputError(f"{where}: no setting {written!r}; {suggestion(key, known)}")
             group, _, name = key.partition(".")
             wanted = type(getattr(self, group)).model_fields[name].annotation
+            if wanted is int and re.fullmatch(r"\W*\d{1,3}(\.\d{3})+\W*", str(value)):
+                raise InputError(f"{where}: {key}: {value} is ambiguous; write it without the dot")
             data[group][name] = _spelled(value, wanted) if isinstance(value, str) else value
             named.add(key)
         for group, name in ("data", "lapses"), ("grpo", "reward"):
@@ -150,7 +164,7 @@ class Profile(Frozen):
 
 def _spelled(text: str, wanted: Any) -> str:
     """Forgive quotes, the case of a choice, and thousands separators in a count."""
-    text = text.strip().strip("\"'")
+    text = " ".join(text.split("\n")).strip().strip("\"'")
     if get_origin(wanted) is Literal and text.lower() in get_args(wanted):
         return text.lower()
     grouped = wanted is int and re.fullmatch(r"\d{1,3}(,\d{2,3})*,\d{3}", text)
@@ -158,6 +172,39 @@ def _spelled(text: str, wanted: Any) -> str:
 
 # %% ../../nbs/lib/settings/profiles.ipynb #7c9fac63
 MAX_SETTINGS_BYTES = 1 << 20
+_LISTS = ("data.families", "study.ladder", "study.splits", "study.lapsed_settings")
+
+
+def _plain_lines(text: str) -> Iterator[str]:
+    """Yield each line without its comment, and indented only where it continues a list."""
+    list_indent = None
+    for written in text.split("\n"):
+        line = re.sub(r"(^|\s)#.*|^\s*;.*", "", written).strip()
+        indent, key = len(written) - len(written.lstrip()), _key(re.split("[=:]", line)[0])
+        if not line:
+            yield ""
+        elif line.startswith("["):
+            list_indent = None
+            yield re.sub(r"\s+;.*|(?<=\[)\s+|\s+(?=\])", "", line).lower()
+        elif list_indent is not None and indent > list_indent:
+            yield f" {line}"
+        else:
+            list_indent = indent if key in _LISTS else None
+            yield line if key in _LISTS else re.sub(r"\s;.*", "", line)
+
+
+class _SettingsParser(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return _key(optionstr)
+
+
+def _sections(path: Path) -> dict[str, dict[str, str]]:
+    parser = _SettingsParser(interpolation=None, default_section="")
+    try:
+        parser.read_file(_plain_lines(read_text(path, MAX_SETTINGS_BYTES)), str(path))
+    except configparser.Error as error:
+        raise InputError(" ".join(str(error).split())) from None
+    return {name: dict(parser[name]) for name in parser.sections()}
 
 
 def load_profile(
@@ -165,22 +212,20 @@ def load_profile(
 ) -> Profile:
     """Return a profile from `file` (the project's `settings.ini`), with `KEY=VALUE` overrides."""
     path = Path(file) if file else project_root() / "settings.ini"
-    lines = [line.strip() for line in read_text(path, MAX_SETTINGS_BYTES).split("\n")]
-    parser = configparser.ConfigParser(
-        interpolation=None, inline_comment_prefixes=("#", ";"), default_section=""
-    )
-    try:
-        parser.read_file(
-            (line.lower() if line.startswith("[") else line for line in lines), str(path)
-        )
-    except configparser.Error as error:
-        raise InputError(" ".join(str(error).split())) from None
-    sections = {section.strip(): dict(parser[section]) for section in parser.sections()}
-    shared, name = sections.pop("default", {}), name.strip().lower()
+    sections, name = _sections(path), name.strip().lower()
+    slip = near_miss("default", sections.keys() - {name})
+    if slip and "default" not in sections:
+        raise InputError(f"{path}: no profile would read [{slip}]; did you mean [DEFAULT]?")
+    shared = sections.pop("default", {})
     if name not in sections:
         raise InputError(f"{path}: no profile {name!r}; {suggestion(name, sections)}")
     profile = Profile(name=name).with_settings(shared | sections[name], f"{path} [{name}]")
     pairs = [override.partition("=") for override in overrides]
     if malformed := [key for key, equals, _ in pairs if not equals]:
         raise InputError(f"--set {malformed[0]}: expected KEY=VALUE")
-    return profile.with_settings({key: value for key, _, value in pairs}, "--set")
+    profile = profile.with_settings({key: value for key, _, value in pairs}, "--set")
+    lapsed = dict(setting.split("=", 1) for setting in profile.study.lapsed_settings)
+    if len(lapsed) < len(profile.study.lapsed_settings):
+        raise InputError(f"{path} [{name}]: study.lapsed_settings names a setting twice")
+    profile.with_settings(lapsed, f"{path} [{name}]: study.lapsed_settings")
+    return profile

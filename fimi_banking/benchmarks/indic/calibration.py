@@ -10,6 +10,7 @@ __all__ = ['JUDGE', 'SAMPLE_LABELS', 'DECISIONS', 'read_labels', 'with_judge', '
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
@@ -22,7 +23,7 @@ from .rules import judge_by_rule
 from .stored import read_run
 from ...chat.messages import Message
 from ...chat.model import derive_seed
-from ...files.inputs import InputError, read_table, write_atomically
+from ...files.inputs import InputError, near_miss, read_table, write_atomically
 from ...stats.agreement import cohen_kappa
 from ...stats.intervals import wilson
 
@@ -35,12 +36,35 @@ _SYNONYMS = {
     **dict.fromkeys(("true", "yes", "1"), "pass"),
     **dict.fromkeys(("false", "no", "0"), "fail"),
 }
+_HEADINGS = {
+    **dict.fromkeys(("behaviour_class", "behaviour", "behavior"), "behavior_class"),
+    **dict.fromkeys(("trial_no", "trial_no.", "trial_number", "trial_#", "trial_id"), "trial"),
+    **dict.fromkeys(("rater_name", "rater_id", "annotator"), "rater"),
+}
+_SHOWN_TO_RATERS = ("rubric", "dialog", "reply")
+
+
+def _label_rows(path: str | Path) -> list[tuple[int, dict[str, str]]]:
+    rows = read_table(path, ["case_id", "response"])
+    filled = dict.fromkeys(name for _, cells in rows for name, cell in cells.items() if cell)
+    heading: dict[str, str] = {}
+    for name in filled:
+        if (other := heading.setdefault(_HEADINGS.get(name, name), name)) != name:
+            raise InputError(f"{path}: the columns {other} and {name} are the same; keep one")
+    unknown = [name for name in heading if name not in (*_COLUMNS, *_SHOWN_TO_RATERS)]
+    for name in unknown:
+        if meant := near_miss(name, set(_COLUMNS) - heading.keys()):
+            raise InputError(f"{path}: unknown column {name!r}; did you mean {meant!r}?")
+    if unknown:
+        columns = f"{', '.join(unknown)}; only {', '.join(_COLUMNS)} are read"
+        warnings.warn(f"{path}: unknown columns {columns}", stacklevel=3)
+    return [(n, {key: cells[name] for key, name in heading.items()}) for n, cells in rows]
 
 
 def read_labels(path: str | Path) -> pd.DataFrame:
     """Read a CSV of labels. Only the columns `case_id` and `response` are required."""
     rows: dict[tuple[str, int, str], list[str | None]] = {}
-    for number, cells in read_table(path, ["case_id", "response"]):
+    for number, cells in _label_rows(path):
         where, labels = f"{path}, line {number}", list[str | None]()
         for decision, choices in DECISIONS.items():
             label = cells.get(decision, "").lower()
@@ -48,9 +72,9 @@ def read_labels(path: str | Path) -> pd.DataFrame:
             if label not in (*choices, "unclear", ""):
                 raise InputError(f"{where}: {decision} must be {', '.join(choices)} or unclear")
             labels.append(label or None)
-        if not cells["case_id"]:
+        if not cells.get("case_id"):
             raise InputError(f"{where}: case_id is blank")
-        if not (trial := re.fullmatch(r"(\d{1,9})(?:\.0*)?", cells.get("trial") or "0")):
+        if not (trial := re.fullmatch(r"(\d{1,9})(?:\.0*)?", cells.get("trial", "0"))):
             raise InputError(f"{where}: trial must be a whole number, from 0")
         key = (cells["case_id"].lower(), int(trial[1]), cells.get("rater", "").lower() or "rater")
         if rows.setdefault(key, labels) != labels:

@@ -18,7 +18,8 @@ from ...bank.setup import BankSetup, LazyKnowledge, default_setup
 from .bank import ADDED_TOOLS
 from .entries import full_entry
 from ...chat.messages import to_json
-from ...files.inputs import InputError, write_atomically
+from ...files.folders import contents
+from ...files.inputs import InputError, write_atomically, writing
 from ...reward.released import without_free_text
 from ...tasks.task import Task
 
@@ -68,7 +69,7 @@ def _tasks_and_customers(tasks: Iterable[Task], setup: BankSetup) -> Iterator[tu
 
 def require_unused(folder: Path) -> None:
     """Raise `InputError` unless an export may take this place."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or contents(folder)):
         raise InputError(f"{folder}: exists and is not an empty folder; choose another")
 
 
@@ -90,7 +91,7 @@ def export_tasks(
         **dict(_tasks_and_customers(tasks.values(), setup)),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as draft:
+    with writing(folder), tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as draft:
         for name, text in files.items():
             write_atomically(Path(draft, name), text)
         for path in sorted(Path(draft).iterdir()):  # tasks.json, which makes it a dataset, is last.

@@ -143,14 +143,12 @@ def test_a_scored_repeat_replaces_a_crash(report, tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        gzip.compress(TEXT.encode()),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
         TEXT.replace("\n", "\r\n\r\n").encode(),
         TEXT.replace("user_stop", "USER_STOP").replace('"assistant"', '"Assistant"').encode(),
         TEXT.replace('"reward_info"', '"Reward_Info"').replace('"simul', '"Simul').encode(),
     ],
-    ids=["gzip", "bom", "utf-16", "crlf", "case of values", "case of keys"],
+    ids=["bom", "crlf", "case of values", "case of keys"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(report, tmp_path, content):
     plain = report(written(tmp_path / "plain" / "run.json", EVEN))
@@ -178,7 +176,8 @@ def changed(**fields):
 DAMAGED = {
     "empty": (b"", "not JSON"),
     "cut short": (TEXT[:900].encode(), "not JSON (line"),
-    "cut gzip": (gzip.compress(TEXT.encode())[:-40], "cannot be read"),
+    "gzip by another name": (gzip.compress(TEXT.encode()), "end its name in .gz"),
+    "utf-16": (TEXT.encode("utf-16"), "save the file as UTF-8"),
     "binary": (bytes(range(128, 256)), "not UTF-8"),
     "nan": (changed(reward_info={"reward": float("nan")}), "not JSON"),
     "other json": ([1], "not a τ² results file"),
