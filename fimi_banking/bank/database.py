@@ -8,11 +8,20 @@ __all__ = ['Database']
 # %% ../../nbs/lib/bank/database.ipynb #d130efa0
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    model_validator,
+)
 
 from .arguments import Day, real_day
 from .state import Record
@@ -28,6 +37,25 @@ _Stamp = Annotated[str, AfterValidator(lambda text: real_day(text[:10]))]
 class _Loose(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spelt_as_ours(cls, data: Any) -> Any:
+        ours = _by_letters(cls)
+        for key in data if isinstance(data, dict) else ():
+            if (meant := ours.get(_letters(key), key)) not in data:
+                raise ValueError(f"the key {key!r} must be written {meant!r}")
+        return data
+
+
+@lru_cache(maxsize=1024)
+def _letters(key: object) -> str:
+    return "".join(filter(str.isalnum, str(key).casefold()))
+
+
+@cache
+def _by_letters(model: type[BaseModel]) -> dict[str, str]:
+    return {_letters(name): name for name in model.model_fields}
+
 
 class _Transaction(_Loose):
     date: _Stamp = ""
@@ -37,8 +65,8 @@ class _Transaction(_Loose):
 
 class _Account(_Loose):
     status: str | None = None
-    available_balance: _Rupees | None = None
     hold_amount: _Positive | None = None
+    available_balance: _Rupees
     transactions: list[_Transaction] | None = None
     cheques: list[Record] | None = None
 

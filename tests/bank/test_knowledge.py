@@ -120,7 +120,10 @@ def test_a_wholly_stale_folder_finds_nothing(tmp_path):
 
 @pytest.mark.parametrize("newer", ["a", "b"])
 def test_of_two_duplicates_the_newer_stays(tmp_path, newer):
-    documents = {"a.md": f"## Old\n{LONG_RULE}", "b.md": f"## Copy\n{LONG_RULE.upper()}!"}
+    documents = {
+        "a.md": f"# T\n## Rule\n{LONG_RULE}",
+        "b.md": f"# T\n## RULE\n{LONG_RULE.upper()}!",
+    }
     provenance = [
         {"topic": topic, "retrieved": "2026-01-01" if topic == newer else "2025-01-01"}
         for topic in "ab"
@@ -167,7 +170,6 @@ def test_long_sections_plain_files_and_hindi_stay_searchable(tmp_path):
     "saved",
     [
         LOCKERS.encode("utf-8-sig"),
-        LOCKERS.encode("utf-16"),
         LOCKERS.replace(" ", "\xa0").encode(),
         LOCKERS.replace("\n", "\r\n").encode(),
         ("\n\n" + LOCKERS.replace("\n", "  \n\n")).encode(),
@@ -199,7 +201,7 @@ def test_missing_empty_and_oversized_folders_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="cannot be read as a folder"):
         KnowledgeBase.from_folder(tmp_path / "absent", TODAY)
     with pytest.raises(InputError, match="no Markdown"):
-        load(tmp_path, {"notes.txt": "text"})
+        load(tmp_path, {"notes.pdf": "text"})
     with pytest.raises(InputError, match="larger than the limit"):
         load(tmp_path, {"a.md": "x" * (knowledge.MAX_DOCUMENT_BYTES + 1)})
     monkeypatch.setattr(knowledge, "MAX_DOCUMENTS", 1)

@@ -181,6 +181,8 @@ def _book(
     state: State, kind: Literal["fd", "rd"], amount: Money, months: int, source: str
 ) -> tuple[Record, Record]:
     """Debit the source; return the fields that both kinds of deposit store, and the receipt."""
+    if broken := state.setup.rates.limits.broken_by(kind, amount.rupees):
+        raise BankError(f"The {broken[0]} for an {kind.upper()} is {Money.of(broken[1])}.")
     deposit_id = state.new_id(kind.upper(), amount.rupees, months, source, digits=6)
     state.debit(source, amount, f"Booking of {deposit_id}")
     senior = bool(state.profile.get("senior_citizen"))
