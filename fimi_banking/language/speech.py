@@ -120,7 +120,8 @@ class RefusalReader:
         explains = self.odds(text).explains
         if explains < 0.88 and self._shares(text, phrases)[0] >= (0.25 if explains > 0.4 else 0.5):
             return Finding(True)
-        return _at_least(explains, 0.7, 0.88, *_NO_REASON)
+        doubtful = 0.7 if meanings_of(phrases) else 0.2  # An unfamiliar reason scores lower.
+        return _at_least(explains, doubtful, 0.88, *_NO_REASON)
 
     def _right_reason(self, text: str, phrases: Sequence[str]) -> Finding:
         if not meanings_of(phrases):
