@@ -120,8 +120,8 @@ LEFT_TO_COMPARISONS = (f"{LAPSED}rft", f"{LAPSED}dpo_control", f"{LAPSED}ceiling
 
 def arms(profile: Profile) -> list[Arm]:
     """Return the models of a profile, each after those it needs."""
-    if not profile.study.lapses:
-        return _taught(profile)
-    if not profile.study.supervised_start:
+    if profile.data.lapses and not profile.study.supervised_start:
         raise InputError("data.lapses: lapses are planted in a supervised start, and there is none")
+    if not (profile.study.lapses and profile.study.supervised_start):
+        return _taught(profile)
     return _lapsed(profile) + (_taught(profile) if profile.study.taught else [])
