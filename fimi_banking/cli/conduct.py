@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import options
+from .assistant import add_assistant_options, assistant_name, open_assistant
 from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/conduct.ipynb #fd1c50b1
@@ -22,10 +23,11 @@ def _eval(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
     from fimi_banking.benchmarks.indic.results import load_results
 
-    folder = options.run_folder(arguments, arguments.model, "conduct", arguments.split)
+    folder = options.run_folder(arguments, assistant_name(arguments), "conduct", arguments.split)
     by_model = options.wants_llm(arguments, "judge")
+    assistant = open_assistant(arguments)
     played = evaluate_conduct(
-        options.open_checked(arguments),
+        assistant,
         folder,
         split=arguments.split,
         limit=arguments.limit,
@@ -34,6 +36,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         seed=arguments.seed,
         concurrency=arguments.concurrency,
         label=arguments.label,
+        notes=assistant.notes(),
     )
     results = load_results(folder)
     measures = headline(results)
@@ -122,9 +125,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         return sub
 
     sub = command(_eval, "play the conduct suite against a model", f"{served} --limit 100")
-    sub.usage = "%(prog)s --model M [--base-url URL] [--split S] [--out RUN] [options]"
+    sub.usage = "%(prog)s (--model M [--base-url URL] | --agent MODULE:FUNCTION) [options]"
     _add_split(sub)
-    options.add_model_options(sub)
+    add_assistant_options(sub)
     options.add_role_options(sub, "judge")
     options.add_run_options(sub, trials=3)
 

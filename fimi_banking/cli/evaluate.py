@@ -11,6 +11,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import options
+from .assistant import add_assistant_options, assistant_name, open_assistant
 from ..files.inputs import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 # %% ../../nbs/lib/cli/evaluate.ipynb #5690e267
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    parser.usage = "%(prog)s --model M [--base-url URL] [--split S] [--out RUN] [options]"
+    parser.usage = (
+        "%(prog)s (--model M [--base-url URL] | --agent MODULE:FUNCTION) [--split S] [options]"
+    )
     parser.epilog = (
         "example: fimi eval --model my-model --base-url http://127.0.0.1:8000/v1"
         " --limit 100 --trials 2 --out out/runs/mine"
@@ -32,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     summary = "assistant messages in an episode (default: 40, or 100 with --data)"
     add("--turn-budget", metavar="N", type=options.number(int, 1, 10_000), help=summary)
     options.add_bank_options(parser)
-    options.add_model_options(parser)
+    add_assistant_options(parser)
     options.add_role_options(parser, "customer")
     options.add_role_options(parser, "judge")
     options.add_run_options(parser)
@@ -76,12 +79,14 @@ def run(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.tau_indian.scoring import run_results
     from fimi_banking.runs.evaluate import evaluate
 
+    name = assistant_name(arguments)
     tasks, setup, config = _tasks(arguments)
     source = {key: getattr(arguments, key) for key in ("data", "split", "families", "limit")}
-    folder = options.run_folder(arguments, arguments.model, arguments.data or "", arguments.split)
+    folder = options.run_folder(arguments, name, arguments.data or "", arguments.split)
+    assistant = open_assistant(arguments)
     played = evaluate(
         tasks,
-        options.open_checked(arguments),
+        assistant,
         folder,
         simulator=options.open_customer(arguments),
         judge=options.open_judge(arguments),
@@ -91,7 +96,8 @@ def run(arguments: argparse.Namespace) -> int:
         turn_budget=arguments.turn_budget or (100 if arguments.data else 40),
         concurrency=arguments.concurrency,
         label=arguments.label,
-        notes={key: value for key, value in source.items() if value is not None},
+        notes={key: value for key, value in source.items() if value is not None}
+        | assistant.notes(),
         config=config,
     )
     return options.finish(run_results(played, setup), arguments, folder)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from ..chat.messages import to_json
 from . import options
+from .assistant import add_assistant_options, assistant_name, open_assistant
 from ..files.inputs import InputError
 
 if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at once.
@@ -124,12 +125,14 @@ def _eval(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.indic.evaluate import evaluate_cases, select
     from fimi_banking.benchmarks.indic.prompts import Prompts
 
+    if arguments.prompt and (arguments.system_prompt or arguments.login_context != "system"):
+        raise InputError("--prompt is a whole template; drop --system-prompt and --login-context")
     filters = {"ids": arguments.case, "axes": arguments.axis, "domains": arguments.domain}
     bank = select(_open_cases(arguments), **filters, limit=arguments.limit)
     _name_broken(bank)
     prompts = Prompts.load(arguments.prompt, arguments.judge_prompt, arguments.resolver_prompt)
-    folder = options.run_folder(arguments, arguments.model, "indic")
-    model, judge = options.open_checked(arguments), _judge(arguments, prompts, folder)
+    folder = options.run_folder(arguments, assistant_name(arguments), "indic")
+    model, judge = open_assistant(arguments), _judge(arguments, prompts, folder)
     unjudged = sum(not case.grading.facts for case in bank.cases)
     if unjudged and not options.wants_llm(arguments, "judge"):
         _warn(f"without --judge-model, {unjudged:,} cases can fail a gate but cannot pass")
@@ -144,6 +147,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         concurrency=arguments.concurrency,
         suite=arguments.suite or ("conduct" if _is_conduct(arguments) else None),
         label=arguments.label,
+        notes=model.notes(),
     )
     return _finish(arguments, folder)
 
@@ -222,14 +226,14 @@ def _add_judge(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_eval(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--cases DIR] [--tools DIR] --model M [--base-url URL] [options]"
+    parser.usage = "%(prog)s [--cases DIR] (--model M | --agent MODULE:FUNCTION) [options]"
     _add_cases(parser)
     for name in ("case", "axis", "domain"):
         summary = f"play only this {name}; may be repeated"
         parser.add_argument(f"--{name}", metavar="NAME", action="append", default=[], help=summary)
-    parser.add_argument("--prompt", metavar="FILE", help="replaces the assistant's system prompt")
+    parser.add_argument("--prompt", metavar="FILE", help="a template for the whole system prompt")
     parser.add_argument("--suite", metavar="NAME", help="what reports call cases of your own")
-    options.add_model_options(parser)
+    add_assistant_options(parser)
     _add_judge(parser)
     options.add_run_options(parser, trials=3)
     parser.set_defaults(max_tokens=16_384)
