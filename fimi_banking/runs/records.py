@@ -53,6 +53,10 @@ class Run:
             raise _altered(run.folder / MANIFEST)
         return run
 
+    def __repr__(self) -> str:
+        size = f"{self.manifest.task_count:,} tasks × {self.manifest.trials:,}"
+        return f"<Run of {self.manifest.benchmark}, {size}, in {self.folder}>"
+
     @property
     def name(self) -> str:
         """The run's label, or else its folder's name."""
@@ -307,8 +311,9 @@ class RunWriter:
     def add_outage(self, task_id: str, trial: int, stage: str, cause: str) -> None:
         """Note that an attempt to play or judge a trial failed. The trial stays pending."""
         cause = re.sub(r"https?://[^\s,;)]*[^\s,;):.]", "the endpoint", cause)
+        cause, _, traceback = cause.partition("\n")
         record = {"task_id": task_id, "trial": trial, "stage": stage, "cause": cause[:300]}
-        self._append("outages", record)
+        self._append("outages", record | ({"traceback": traceback[-10_000:]} if traceback else {}))
 
     def add(self, log: str, record: dict[str, Any]) -> None:
         """Append to a log of your own, such as `training`."""
