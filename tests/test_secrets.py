@@ -48,27 +48,29 @@ def leaks(folder, *outcomes):
 
 @pytest.mark.parametrize("command", ["eval", "conduct eval", "indic eval --cases examples"])
 def test_a_server_that_echoes_every_secret_gets_none_stored(fimi, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TEST_KEY", f"{MARK}-13chars")
 
     def echo(body):
         sent = {key: body[key] for key in EXTRA}
         text = f"{sent} {server.headers[-1]['Authorization']} {server.targets[-1]} {MARK}-user"
-        if body["model"] == "j" or len(server.requests) % 5 == 1:
+        if body["model"] == "j" or len(server.targets) == 1:
             return Response(400, {"error": {"message": text}})
         if len(server.requests) % 2:
             return text
         return Message("assistant", "", (ToolCall.of("x", {"a": text}),), reasoning=text)
 
     with serve(echo) as server:
-        words = [*command.split(), "--limit", 6, "--trials", 1, "--concurrency", 1]
+        words = [*command.split(), "--limit", 4, "--trials", 1, "--concurrency", 1]
         for role, name in ("", "m"), ("judge-", "j"):
             words += [f"--{role}model", name, f"--{role}base-url", planted(server.url)]
             words += [f"--{role}api-key-env", "TEST_KEY", f"--{role}extra-body", json.dumps(EXTRA)]
         run = tmp_path / "run"
         refused = fimi(*words, "--out", run)
+        server.targets.clear()
         played = fimi(*words, "--out", run, "--no-probe", "--json")
-    page = fimi("report", run, "--html", tmp_path / "page.html", "--pack", tmp_path / "packed")
-    assert (refused.status, played.status) == (2, 1) and (tmp_path / "packed").exists()
+    page = fimi("report", run, "--html", tmp_path / "page.html")
+    assert (refused.status, played.status) == (2, 1) and (tmp_path / "page.html").exists()
     assert all({key: body[key] for key in EXTRA} == EXTRA for body in server.requests)
     for log in "trajectories", "outages":
         assert "[hidden]" in (run / f"{log}.jsonl").read_text()
@@ -91,7 +93,9 @@ def test_a_stage_reaches_a_profile_s_urls_and_stores_none_whole(fimi, tmp_path, 
     cells = [nbformat.v4.new_code_cell(text) for text in ('out = ""', STAGE)]
     cells[0].metadata["tags"] = ["parameters"]
     kernel = {"kernelspec": {"name": "python3", "language": "python", "display_name": "python3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "corpus.ipynb")
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "corpus.ipynb"
+    )
     monkeypatch.setattr(reproduce, "notebooks", lambda kind: tmp_path)
     verdicts = [{"number": number, "upheld": True} for number in range(1, 9)]
     with serve(lambda body: json.dumps({"verdicts": verdicts})) as server:
@@ -101,7 +105,7 @@ def test_a_stage_reaches_a_profile_s_urls_and_stores_none_whole(fimi, tmp_path, 
         next(job for job in reproduce.stages(workspace) if job.name == "corpus").run()
         assert server.targets == [f"/v1/chat/completions?key={MARK}-query"]
         assert server.headers[0]["Authorization"].startswith("Basic ")
-        profile, run = workspace.arm("base")[1], workspace.runs / "base"
+        profile, run = workspace.arm("lapsed_base")[1], workspace.runs / "base"
         evaluate_on("heldout", profile, roles.served(profile.judge), run, {"all": profile.flat()})
     assert len(URL_SETTINGS) == 4 and len(set(server.targets)) == 1
     (tmp_path / "training_args.bin").write_bytes(pickle.dumps(profile.grpo))

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from .. import __version__
 from ..chat.trajectory import Trajectory
-from ..files.folders import MAX_RECORD_BYTES, differences, require_version
+from ..files.folders import MAX_RECORD_BYTES, require_version
 from ..files.inputs import InputError, explain, read_json
 from ..settings.secrets import without_credentials
 

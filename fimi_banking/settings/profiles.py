@@ -25,6 +25,7 @@ from fimi_banking.settings.recipes import (
     SftRecipe,
     Student,
 )
+from .secrets import Address, is_variable_name, without_credentials
 
 # %% ../../nbs/lib/settings/profiles.ipynb #44468f8d
 def _items(value: Any) -> Any:
@@ -67,7 +68,7 @@ class ServedRole(Frozen):
     """A served model. With no `model`, the scripted or rule-based stand-in is used."""
 
     model: str = ""
-    url: str = ""
+    url: Address = Address()
     key_variable: str = ""
     temperature: float = Field(default=0.0, ge=0)
     max_tokens: int = Field(default=2048, gt=0)
@@ -76,6 +77,8 @@ class ServedRole(Frozen):
     def _reachable(self) -> Self:
         if self.model and not self.url:
             raise ValueError("a model needs a url")
+        if self.key_variable and not is_variable_name(self.key_variable):
+            raise ValueError("key_variable names an environment variable; it is not the key")
         return self
 
 
@@ -91,7 +94,7 @@ class Evaluation(Frozen):
     concurrency: int = Field(default=256, gt=0)
 
 
-Override = Annotated[str, Field(pattern=r"^\w+\.\w+=.+$")]
+Override = Annotated[str, Field(pattern=r"^\w+\.\w+=[^:]+$")]
 Size = Annotated[str, Field(pattern=r"^[1-9]\d*x[1-9]\d*$")]
 
 
@@ -146,12 +149,13 @@ class Profile(Frozen):
         known, data, named = self.flat(), self.model_dump(), set()
         for written, value in settings.items():
             if (key := _key(written)) not in known:
+                written = without_credentials(written)
                 raise InputError(f"{where}: no setting {written!r}; {suggestion(key, known)}")
             group, _, name = key.partition(".")
             wanted = type(getattr(self, group)).model_fields[name].annotation
             if wanted is int and re.fullmatch(r"\W*\d{1,3}(\.\d{3})+\W*", str(value)):
                 raise InputError(f"{where}: {key}: {value} is ambiguous; write it without the dot")
-            data[group][name] = _spelled(value, wanted) if isinstance(value, str) else value
+            data[group][name] = _spelled(value, wanted) if type(value) is str else value
             named.add(key)
         for group, name in ("data", "lapses"), ("grpo", "reward"):
             if f"{group}.{name}" in named and f"study.{name}" not in named:
@@ -203,7 +207,7 @@ def _sections(path: Path) -> dict[str, dict[str, str]]:
     try:
         parser.read_file(_plain_lines(read_text(path, MAX_SETTINGS_BYTES)), str(path))
     except configparser.Error as error:
-        raise InputError(" ".join(str(error).split())) from None
+        raise InputError(without_credentials(" ".join(str(error).split()))) from None
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
@@ -222,7 +226,7 @@ def load_profile(
     profile = Profile(name=name).with_settings(shared | sections[name], f"{path} [{name}]")
     pairs = [override.partition("=") for override in overrides]
     if malformed := [key for key, equals, _ in pairs if not equals]:
-        raise InputError(f"--set {malformed[0]}: expected KEY=VALUE")
+        raise InputError(f"--set {without_credentials(malformed[0])}: expected KEY=VALUE")
     profile = profile.with_settings({key: value for key, _, value in pairs}, "--set")
     lapsed = dict(setting.split("=", 1) for setting in profile.study.lapsed_settings)
     if len(lapsed) < len(profile.study.lapsed_settings):
