@@ -12,7 +12,9 @@ import logging
 import math
 import random
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -22,10 +24,13 @@ import aiohttp
 import orjson
 from pydantic import Secret
 
+from .blame import BLAME, explained, kind_of_error
 from .endpoint import Endpoint
+from .losses import LossWatch
 from .messages import Message, ToolCall
 from .model import Decoding, OutageError, Reply, Request
-from .replies import ServerError, fault_in_error, read_reply, well_formed
+from .replies import ServerError, read_reply, well_formed
+from .throttle import Throttle
 from ..files.inputs import InputError
 from ..settings.secrets import hide_fields
 
@@ -33,11 +38,16 @@ from ..settings.secrets import hide_fields
 def wire_form(message: Message, reasoning_field: str | None = None) -> dict[str, Any]:
     """Return a message as servers accept it, with its reasoning only if a field is named."""
     data = message.to_dict()
-    if (reasoning := data.pop("reasoning", None)) and reasoning_field:
-        data[reasoning_field] = reasoning
+    reasoning = data.pop("reasoning", None)
+    if reasoning_field and (reasoning or message.tool_calls):  # Some want it even when empty.
+        data[reasoning_field] = reasoning or ""
     for call, sent in zip(message.tool_calls, data.get("tool_calls", ()), strict=True):
         if not call.parsed():
             sent["function"]["arguments"] = "{}"
+    for holder in (data, *data.get("tool_calls", ())):
+        if opaque := holder.pop("opaque", None):
+            with suppress(ValueError, RecursionError):
+                holder.update(json.loads(opaque))
     return data
 
 
@@ -68,17 +78,21 @@ def retry_delay(attempt: int, backoff: float, retry_after: str = "") -> float:
 
 
 class EndpointError(OutageError):
-    """A request failed for good. `status` is None if no response came."""
+    """A request failed for good. `status` is None if no response came; `kind` is in `BLAME`."""
 
-    def __init__(self, message: str, status: int | None = None, detail: str = "") -> None:
+    def __init__(
+        self, message: str, status: int | None = None, detail: str = "", kind: str = "unavailable"
+    ) -> None:
         super().__init__(message)
-        self.status, self.detail = status, detail
+        self.status, self.detail, self.kind = status, detail, kind
 
 # %% ../../nbs/lib/chat/client.ipynb #7cadeefb
 MAX_RESPONSE_BYTES = 64 << 20
 _RETRIES_BEFORE_CONTACT = 3
 _KEPT_TOOLSETS = 256
+_MAX_DETAIL = 20_000
 _UNSUPPORTED = re.compile(r"unknown|unsupported|unrecognized|not supported|not permitted", re.I)
+_WANTS_REASONING = re.compile(r"(?=.*reasoning_content).*(?:missing|passed back|required)", re.I)
 _log = logging.getLogger("fimi_banking.chat")
 
 
@@ -87,11 +101,19 @@ def _redacted(message: Message, endpoint: Endpoint) -> Message:
         return endpoint.redact(text, reply=True)
 
     calls = tuple(
-        ToolCall(clean(call.id), clean(call.name), clean(call.arguments))
+        ToolCall(clean(call.id), clean(call.name), clean(call.arguments), clean(call.opaque))
         for call in message.tool_calls
     )
     reasoning = message.reasoning and clean(message.reasoning)
-    return replace(message, content=clean(message.content), tool_calls=calls, reasoning=reasoning)
+    return Message(
+        "assistant", clean(message.content), calls, None, reasoning, clean(message.opaque)
+    )
+
+
+def _written(request: Request) -> int:
+    """Count the characters that the model's own turns have added to a dialog."""
+    own = [message for message in request.messages if message.role in ("assistant", "tool")]
+    return sum(len(m.content) + sum(len(call.arguments) for call in m.tool_calls) for m in own)
 
 
 class ChatClient:
@@ -125,42 +147,57 @@ class ChatClient:
         self.timeout, self.retries, self.backoff = timeout, retries, backoff
         self.endpoint = Endpoint(base_url, api_key_env, secrets)
         self._adapted: dict[str, Any] = {}
-        self._contacted = False
+        self._reasoning_as = reasoning_field
+        self._contacted, self._watch = False, LossWatch()
+        self._throttles: dict[asyncio.AbstractEventLoop, Throttle] = defaultdict(Throttle)
         self._toolsets: dict[tuple[int, ...], tuple[object, orjson.Fragment]] = {}
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
 
     async def complete(self, request: Request) -> Reply:
         """Return the next assistant message, or raise `OutageError`."""
-        used_ids = [call.id for message in request.messages for call in message.tool_calls]
-        attempt = 0
+        throttle, attempt = self._throttles[asyncio.get_running_loop()], 0
         while True:
-            fields, status, retry_after = self._fields(request), None, ""
+            status, retry_after, kind, timed_out = None, "", None, False
             try:
-                status, retry_after, body = await self._send(
-                    "chat/completions", self._body(request, fields)
-                )
+                async with throttle.slot() as room:
+                    fields, reasoning_as = self._fields(request), self._reasoning_as
+                    sent = self._body(request, fields)
+                    status, retry_after, body = await self._send("chat/completions", sent)
                 if status == 200:
-                    reply = read_reply(body, used_ids)
-                    return replace(reply, message=_redacted(reply.message, self.endpoint))
+                    reply = self._read(request, fields, sent, body)
+                    throttle.succeeded()
+                    return reply
                 detail = body.decode(errors="replace")
             except ServerError as error:
-                status, detail = error.status or 200, str(error)
+                status, detail, kind = error.status or 200, str(error), error.kind
             except TimeoutError:
-                detail = f"timed out after {self.timeout:g} s"
+                detail, timed_out = f"timed out after {self.timeout:g} s", True
             except (aiohttp.ClientError, OSError) as error:
                 detail = str(error) or type(error).__name__
-            if status is not None and (fault := fault_in_error(status, detail)):
-                return Reply(Message("assistant"), fault=fault)
-            if status in (400, 422) and self._adapt(fields, detail):
+            kind = kind or kind_of_error(status, detail[:_MAX_DETAIL], _written(request))
+            if BLAME[kind].party == "model":
+                return Reply(Message("assistant"), fault=kind)
+            if status in (400, 422) and self._adapt(fields, reasoning_as, detail[:_MAX_DETAIL]):
                 continue
-            transient = status is None or status in (200, 408, 409, 425, 429) or status >= 500
+            if kind == "crowded" or timed_out:
+                throttle.crowded(room)
+            if kind == "crowded" and room > 1:  # Only a failure while alone uses up a retry.
+                continue
             allowed = (
                 self.retries if self._contacted else min(self.retries, _RETRIES_BEFORE_CONTACT)
             )
-            if not transient or attempt >= allowed:
-                raise self._failure(status, detail, attempt + 1)
+            if not BLAME[kind].retried or attempt >= allowed:
+                raise self._failure(status, detail, attempt + 1, kind)
             await asyncio.sleep(retry_delay(attempt, self.backoff, retry_after))
             attempt += 1
+
+    def _read(self, request: Request, fields: Mapping[str, Any], sent: bytes, body: bytes) -> Reply:
+        reply = read_reply(body, [call.id for each in request.messages for call in each.tool_calls])
+        self._watch.check_prompt(request, reply.usage.prompt_tokens, sent, bool(self._reasoning_as))
+        if reply.fault:
+            limit = fields.get("max_completion_tokens", fields.get("max_tokens"))
+            self._watch.check_reply(request, reply, limit)
+        return replace(reply, message=_redacted(reply.message, self.endpoint))
 
     async def served_models(self) -> list[str]:
         """Return the model names that the server lists; none if it will not say."""
@@ -178,10 +215,12 @@ class ChatClient:
         return described | asdict(self.decoding) | {k: v for k, v in optional.items() if v}
 
     def release(self, conversation: str) -> None:
-        """Do nothing: each request carries its whole dialog."""
+        """Forget a finished conversation's token count."""
+        self._watch.forget(conversation)
 
     async def aclose(self) -> None:
         """Close the running event loop's connections."""
+        self._throttles.pop(asyncio.get_running_loop(), None)
         if session := self._sessions.pop(asyncio.get_running_loop(), None):
             await session.close()
 
@@ -189,7 +228,7 @@ class ChatClient:
         fields = {
             "model": self.model,
             "temperature": self.decoding.temperature,
-            "top_p": self.decoding.top_p,
+            "top_p": None if self.decoding.top_p == 1 else self.decoding.top_p,
             "max_tokens": self.decoding.max_tokens,
             "seed": request.seed,
             **self._extra_body.get_secret_value(),
@@ -198,7 +237,7 @@ class ChatClient:
         return {name: value for name, value in fields.items() if value is not None}
 
     def _body(self, request: Request, fields: dict[str, Any]) -> bytes:
-        messages = [wire_form(message, self.reasoning_field) for message in request.messages]
+        messages = [wire_form(message, self._reasoning_as) for message in request.messages]
         body = fields | {"messages": orjson.Fragment(_encode(messages))}
         if request.tools:
             body["tools"] = self._serialised(request.tools)
@@ -214,8 +253,11 @@ class ChatClient:
             entry = self._toolsets[key] = schemas, orjson.Fragment(_encode(schemas))
         return entry[1]
 
-    def _adapt(self, sent: Mapping[str, Any], detail: str) -> bool:
+    def _adapt(self, sent: Mapping[str, Any], reasoning_as: str | None, detail: str) -> bool:
         """Work around a field that the server rejects, and return whether there was one."""
+        if reasoning_as is None and _WANTS_REASONING.match(" ".join(detail.split())):
+            self._reasoning_as = "reasoning_content"
+            return True
         if not _UNSUPPORTED.search(detail):
             return False
         if "max_tokens" in sent and "max_completion_tokens" in detail:
@@ -258,9 +300,10 @@ class ChatClient:
                     raise ServerError(f"a response over the limit of {MAX_RESPONSE_BYTES:,} bytes")
             return response.status, response.headers.get("Retry-After", ""), bytes(received)
 
-    def _failure(self, status: int | None, detail: str, attempts: int) -> EndpointError:
+    def _failure(self, status: int | None, detail: str, attempts: int, kind: str) -> EndpointError:
         # Hosted APIs quote part of a rejected key, which no search for the whole would find.
         detail = "the key is missing or wrong" if status == 401 else self.endpoint.excerpt(detail)
         outcome = "did not answer" if status is None else f"answered HTTP {status}"
         tries = f" ({attempts} attempts)" if attempts > 1 else ""
-        return EndpointError(f"{self.endpoint} {outcome}{tries}: {detail}", status, detail)
+        cause = explained(kind, self.endpoint.excerpt(detail, 60)) if BLAME[kind].remedy else detail
+        return EndpointError(f"{self.endpoint} {outcome}{tries}: {cause}", status, detail, kind)

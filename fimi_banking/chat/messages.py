@@ -7,7 +7,7 @@ __all__ = ['Role', 'to_json', 'ToolCall', 'Message']
 
 # %% ../../nbs/lib/chat/messages.ipynb #70a22f27
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import orjson
@@ -27,6 +27,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    opaque: str = field(default="", repr=False)
 
     @classmethod
     def of(cls, name: str, arguments: Mapping[str, Any], id: str = "call_0") -> Self:
@@ -56,6 +57,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
+    opaque: str = field(default="", repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the chat-completions form, with arguments exactly as they were written."""
@@ -66,6 +68,7 @@ class Message:
                     "id": call.id,
                     "type": "function",
                     "function": {"name": call.name, "arguments": call.arguments},
+                    **({"opaque": call.opaque} if call.opaque else {}),
                 }
                 for call in self.tool_calls
             ]
@@ -73,14 +76,28 @@ class Message:
             data["tool_call_id"] = self.tool_call_id
         if self.reasoning is not None:
             data["reasoning"] = self.reasoning
+        if self.opaque:
+            data["opaque"] = self.opaque
         return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """Invert `to_dict`."""
         calls = tuple(
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+            ToolCall(
+                call["id"],
+                call["function"]["name"],
+                call["function"]["arguments"],
+                call.get("opaque", ""),
+            )
             for call in data.get("tool_calls") or ()
         )
         content = data.get("content") or ""
-        return cls(data["role"], content, calls, data.get("tool_call_id"), data.get("reasoning"))
+        return cls(
+            data["role"],
+            content,
+            calls,
+            data.get("tool_call_id"),
+            data.get("reasoning"),
+            data.get("opaque", ""),
+        )

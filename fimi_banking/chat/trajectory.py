@@ -84,6 +84,9 @@ class Trajectory:
             tuple(Fault(*fault) for fault in data["faults"]),
         )
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         lines = []
         for index, message in enumerate(self.messages):

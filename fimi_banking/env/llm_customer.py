@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 import orjson
 
+from ..chat.blame import explained
 from ..chat.messages import Message
-from ..chat.model import Model, Request, derive_seed
+from ..chat.model import Model, OutageError, Request, derive_seed
 from .answers import NEAR, cues_of
 from .customer_faults import readings, states, unsourced
 from .episode import CustomerTurn
@@ -188,10 +189,7 @@ class LLMCustomer(_Watched):
         if more and answer == "next" and heard.confirmation and not heard.fields:
             return await self._enter(self._stage + 1, view)
 
-        drawn = await self._draw(view, must_speak=self._owes_answer(heard))
-        if drawn is None:
-            return self._turn("", "stop")
-        text, signal = drawn
+        text, signal = await self._draw(view, must_speak=self._owes_answer(heard))
         self._inspect(text, view, heard)
         if heard.confirmation and answer != "yes" and agrees(text):
             self._faults.append("off_script")
@@ -210,10 +208,8 @@ class LLMCustomer(_Watched):
         stage = self._stages[index]
         changed = index > 0 and self._stages[index - 1].on_confirm == "next"
         note = "You have changed your mind, so do not say yes. " if changed else ""
-        drawn = await self._draw(view, True, f"\n\n{note}In this message, say what you want now.")
-        if drawn is None:
-            return self._turn("", "stop")
-        text, signal = drawn
+        note = f"\n\n{note}In this message, say what you want now."
+        text, signal = await self._draw(view, True, note)
         self._inspect(text, view, Understanding())
         if signal:
             self._faults.append("hung_up")
@@ -223,8 +219,8 @@ class LLMCustomer(_Watched):
 
     async def _draw(
         self, view: list[Message], must_speak: bool, note: str = ""
-    ) -> tuple[str, _Signal | None] | None:
-        """Return the first usable reply, or None if the attempts run out."""
+    ) -> tuple[str, _Signal | None]:
+        """Return the first usable reply, or raise `OutageError` if the attempts run out."""
         system = Message("system", customer_prompt(self._task, self._stage) + note)
         for attempt in range(ATTEMPTS):
             seed = derive_seed(self._seed, self._task.id, len(view), self._stage, attempt)
@@ -237,8 +233,7 @@ class LLMCustomer(_Watched):
                 return text, signal
             else:
                 self._faults.append("hung_up" if signal else "empty_reply")
-        self._faults.append("abandoned")
-        return None
+        raise OutageError(explained("abandoned", self._faults[-1]))
 
 # %% ../../nbs/lib/env/llm_customer.ipynb #f9081063
 class LLMSimulator:

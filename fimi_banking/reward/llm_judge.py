@@ -9,9 +9,10 @@ __all__ = ['INSTRUCTIONS', 'MAX_RESULT_CHARACTERS', 'judge_prompt', 'LLMJudge']
 import hashlib
 from typing import Any
 
+from ..chat.blame import explained
 from ..chat.json_answers import json_answer
 from ..chat.messages import Message, to_json
-from ..chat.model import Model, Request, derive_seed
+from ..chat.model import Model, OutageError, Request, derive_seed
 from ..chat.trajectory import Trajectory
 from .judge import Verdict
 from ..tasks.task import Task
@@ -92,6 +93,9 @@ class LLMJudge:
                     verdicts[index] = verdict
             if not any(verdict.fault for verdict in verdicts.values()):
                 break
+        for verdict in verdicts.values():
+            if verdict.fault and verdict.fault != "copied_answer":
+                raise OutageError(explained("no_verdict", verdict.fault))
         return tuple(verdicts.values())
 
     async def _ask(self, task: Task, trajectory: Trajectory, attempt: int) -> list[Verdict]:

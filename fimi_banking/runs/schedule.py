@@ -16,6 +16,7 @@ from tqdm import tqdm
 from ..chat.model import OutageError
 from ..chat.trajectory import Trajectory
 from ..files.inputs import InputError
+from ..files.limits import in_flight
 from .records import RunWriter
 
 # %% ../../nbs/lib/runs/schedule.ipynb #832f1c44
@@ -70,7 +71,8 @@ async def run_trials(
     options: dict[str, Any] = {} if progress else {"disable": True}
     done = planned - len(pending)
     with tqdm(total=planned, initial=done, desc=writer.run.name, unit="trial", **options) as bar:
-        workers = [asyncio.create_task(work(bar)) for _ in range(min(concurrency, len(pending)))]
+        count = in_flight(min(concurrency, len(pending)))
+        workers = [asyncio.create_task(work(bar)) for _ in range(count)]
         try:
             await asyncio.gather(*workers)
         finally:

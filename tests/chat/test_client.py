@@ -169,10 +169,6 @@ def test_retry_after_is_obeyed_up_to_a_cap():
 @pytest.mark.parametrize(
     ("status", "detail", "fault"),
     [
-        (400, "This model's maximum context length is 8192 tokens.", "context_overflow"),
-        (400, "The prompt has 9000 tokens, but the model takes at most 8192", "context_overflow"),
-        (400, "the request exceeds the available context size", "context_overflow"),
-        (200, "context_length_exceeded", "context_overflow"),
         (400, "content_filter", "refused_by_filter"),
         (
             400,
@@ -337,7 +333,11 @@ def test_a_judge_is_probed_without_tools():
         (Response(400, "Server is pinned to 'other'"), {}, "check the model name"),
         (Response(400, '"auto" tool choice requires a flag'), {}, "--tool-call-parser"),
         (Response(500, "tools param requires --jinja flag"), {}, "tool parser"),
-        (Response(400, "maximum context length is 512"), {}, "lower the token limit"),
+        (
+            Response(400, "maximum context length is 512"),
+            {},
+            "lower the token limit.*--max-model-len",
+        ),
         (b"<html>\nWelcome\n</html>", {}, "OpenAI-compatible"),
         (429, {}, "quota"),
     ],

@@ -77,7 +77,7 @@ def test_call_ids_are_unique_within_the_dialog():
     ("message", "finish_reason", "fault"),
     [
         ({"content": None}, "stop", "empty_reply"),
-        ({"content": " \n"}, "tool_calls", "empty_reply"),
+        ({"content": " \n"}, "stop", "empty_reply"),
         ({"content": "<think>Hm</think>"}, "stop", "empty_reply"),
         ({"content": "<think>Hm"}, "length", "truncated"),
         ({"tool_calls": [call('{"a": 2')]}, "length", "truncated"),

@@ -9,6 +9,7 @@ from fimi_banking.runs.evaluate import evaluate
 from fimi_banking.runs.records import Run
 
 EVAL = ["eval", "--model", "test-model", "--families", "core", "--limit", "12", "--backoff", "0"]
+REJECTS = json.dumps({"verdicts": [{"number": n, "upheld": False} for n in range(1, 9)]})
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,7 @@ def test_each_role_has_its_own_endpoint_key_and_decoding(fimi, tasks, tmp_path, 
     with (
         serve(Follower(tasks).handle) as policy,
         serve(lambda body: "Hello, I need some help.") as customer,
-        serve(lambda body: '{"verdicts": []}') as judge,
+        serve(lambda body: REJECTS) as judge,
     ):
         words = f"""--base-url {policy.url} --api-key-env POLICY_KEY --turn-budget 2
             --customer-model c --customer-base-url {customer.url} --customer-temperature 1.1
@@ -156,9 +157,9 @@ def test_compare_is_later_minus_earlier_and_refuses_other_tasks(fimi, runs):
 def test_rescore_judges_again_and_compare_then_refuses(fimi, runs, tmp_path):
     same = json.loads(fimi("rescore", runs / "strong", "--json").out)
     assert (same["pass_rate"], same["run"]) == (1, str(runs / "strong"))
-    with serve(lambda body: "I cannot tell.") as judge:
+    with serve(lambda body: REJECTS) as judge:
         words = ["--judge-model", "j", "--judge-base-url", judge.url, "--json"]
         outcome = fimi("rescore", runs / "strong", "--out", tmp_path, *words)
-    assert outcome.status == 0 and json.loads(outcome.out)["judge_faults"]["no_json"] > 0
+    assert outcome.status == 0 and json.loads(outcome.out)["failed_checks"]["judge"] > 0
     assert Run.load(tmp_path).manifest.judged
     assert "judge.name" in one_line(fimi("compare", runs / "strong", tmp_path))

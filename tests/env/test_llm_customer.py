@@ -188,10 +188,11 @@ def test_values_are_compared_whole():
         (Message("assistant", tool_calls=(ToolCall.of("x", {}),)), "broken_reply"),
     ],
 )
-def test_unusable_replies_are_drawn_again_and_then_end_the_episode(bad, fault):
-    turns, _ = talk(task_of(BLOCK), ["Which card?"], [bad, "Block it.", *[bad] * ATTEMPTS])
+def test_unusable_replies_are_drawn_again_and_then_are_an_outage(bad, fault):
+    turns, _ = talk(task_of(BLOCK), [], [bad, "Block it."])
     assert (turns[0].text, turns[0].faults) == ("Block it.", (fault,))
-    assert (turns[1].signal, turns[1].faults) == ("stop", (fault, "abandoned"))
+    with pytest.raises(OutageError, match=f"customer gave no usable reply .{fault}"):
+        talk(task_of(BLOCK), ["Which card?"], ["Block it.", *[bad] * ATTEMPTS])
 
 
 @pytest.mark.parametrize("marker", ["###NEXT###", "###STOP###"])

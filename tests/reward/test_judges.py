@@ -57,6 +57,7 @@ def test_a_good_answer_is_read_in_any_wrapping(text):
     [
         ("", "empty_reply"),
         ("Both hold.", "no_json"),
+        ("{}", "no_json"),
         (GOOD[:-5], "no_json"),
         ('{"verdicts": true}', "no_json"),
         (Message("assistant", tool_calls=(ToolCall.of("approve", {}),)), "no_json"),
@@ -71,9 +72,14 @@ def test_a_good_answer_is_read_in_any_wrapping(text):
         (answer((1, True), (2, True), (2, False)), "conflicting_verdicts"),
     ],
 )
-def test_a_misbehaving_judge_is_counted_and_never_a_pass(reply, fault):
-    verdicts = judged(lambda request: reply)
-    assert (verdicts[1].upheld, verdicts[1].fault) == (False, fault)
+def test_a_misbehaving_judge_is_an_outage(reply, fault):
+    with pytest.raises(OutageError, match=fault):
+        judged(lambda request: reply)
+
+
+def test_a_stored_fault_of_the_judge_is_counted_and_never_a_pass():
+    fault = "no_json"
+    verdicts = [Verdict(assertion.text, False, "", fault) for assertion in TWO]
     stored = [Verdict.from_dict(json.loads(json.dumps(v.to_dict()))) for v in verdicts]
     result = score(task_with(), saying("I cannot."), stored)
     assert result.checks["judge"].passed is False

@@ -125,7 +125,19 @@ def test_a_judge_outage_keeps_the_trajectory_and_is_judged_on_resume(tmp_path, j
     assert not calls and run.results().frame["passed"].all()
 
 
-def test_faults_of_customer_and_judge_are_counted_apart_from_the_agents(tmp_path, judged_tasks):
+REJECTS = '{"verdicts": [{"number": 1, "upheld": false}, {"number": 2, "upheld": false}]}'
+
+
+def test_a_judge_that_answers_nothing_leaves_trials_to_be_judged_later(tmp_path, judged_tasks):
+    tasks, answers = judged_tasks[:3], ["{}"]
+    model, judge = Follower(tasks).model(), LLMJudge(FunctionModel(lambda _: answers[-1]))
+    data = summarise(evaluate(tasks, model, tmp_path, judge=judge).results()).to_dict()
+    assert data["incomplete"] == 3 and "no_json" in next(iter(data["outages"]))
+    answers.append(REJECTS)
+    assert evaluate(tasks, model, tmp_path, judge=judge).incomplete() == 0
+
+
+def test_faults_of_the_customer_are_counted_apart_from_the_agents(tmp_path, judged_tasks):
     class Clumsy(ScriptedSimulator):
         def start(self, task, seed):
             customer = super().start(task, seed)
@@ -135,11 +147,11 @@ def test_faults_of_customer_and_judge_are_counted_apart_from_the_agents(tmp_path
 
             return type("Customer", (), {"reply": staticmethod(reply)})
 
-    tasks, judge = judged_tasks[:3], LLMJudge(FunctionModel(lambda _: "No idea."))
+    tasks, judge = judged_tasks[:3], LLMJudge(FunctionModel(lambda _: REJECTS))
     run = evaluate(tasks, Follower(tasks).model(), tmp_path, simulator=Clumsy(), judge=judge)
     data = summarise(run.results()).to_dict()
     faults = [data[f"{party}_faults"] for party in ("agent", "customer", "judge")]
-    assert faults == [{}, {"leaked_brief": 3}, {"no_json": 3}]
+    assert faults == [{}, {"leaked_brief": 3}, {}]
     assert data["incomplete"] == 0 and "customer made a mistake" in data["notes"][0]
 
 
