@@ -45,7 +45,15 @@ def _open_cases(arguments: argparse.Namespace) -> "CaseBank":
         from fimi_banking.benchmarks.conduct import conduct_cases
 
         return CaseBank(conduct_cases(), [])
-    return open_cases(arguments.cases, arguments.tools)
+    bank = open_cases(arguments.cases, arguments.tools)
+    unread = [f"{name}: is not read: not *.json" for name in bank.skipped]
+    unread += [f"{case.id}: {line}" for case in bank.cases for line in case.unread()]
+    if arguments.action is not _lint:
+        for line in sorted(unread, key=lambda line: not line.endswith("?"))[:5]:  # Slips first.
+            _warn(line)
+        if len(unread) > 5:
+            _warn(f"{len(unread) - 5:,} more keys or files are not read; see `fimi indic lint`")
+    return bank
 
 
 def _name_broken(bank: "CaseBank") -> None:

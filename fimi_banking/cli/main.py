@@ -101,5 +101,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _fail(cause: str, status: int) -> int:
-    print("fimi:", " ".join(cause.split()), file=sys.stderr)
+    from fimi_banking.settings.secrets import without_credentials  # pydantic is slow to import
+
+    print("fimi:", without_credentials(" ".join(cause.split())), file=sys.stderr)
     return status

@@ -12,9 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from support import tau
+from support.indic import CASES, case_of, data_of, write_json
 
 from fimi_banking.benchmarks.indic.calibration import read_labels
 from fimi_banking.benchmarks.indic.case import EXAMPLES
+from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
 from fimi_banking.chat.replay import FunctionModel
 from fimi_banking.cli.main import COMMANDS
 from fimi_banking.files.inputs import InputError
@@ -159,3 +162,44 @@ def test_indicbankbenchs_summary_is_named_for_what_it_is(fimi, tmp_path, name):
     Path(tmp_path, name).write_text(json.dumps(summary))
     outcome = fimi("report", tmp_path / name)
     assert outcome.status == 2 and f"{name}: is IndicBankBench's summary" in outcome.err
+
+
+def test_a_cases_keys_are_read_in_any_letter_case():
+    grading = {key.upper(): value for key, value in data_of("lower_limit")["grading"].items()}
+    assert case_of("lower_limit", {"grading": grading}).grading == case_of("lower_limit").grading
+    assert [line for case in CASES.values() for line in case.unread()] == []
+
+
+def test_keys_and_files_among_the_cases_are_read_or_named(fimi, tmp_path):
+    case = data_of("lower_limit", {"gold.dependences": [], "setup.branch": "Pune"})
+    case["gold"].pop("dependencies", None)
+    write_json(tmp_path / "cases" / "limit.json.txt", case)
+    (tmp_path / "cases" / "other.yaml").touch()
+    write_json(tmp_path / "said.jsonl", {"case_id": case["case_id"], "messages": []})
+    options = ["--cases", tmp_path / "cases", "--tools", EXAMPLES]
+    graded = fimi("indic", "grade", *options, tmp_path / "said.jsonl")
+    assert graded.status == 0
+    for text in graded.err, fimi("indic", "lint", *options).out:
+        assert "gold.dependences: is not read; did you mean 'dependencies'?" in text
+        assert "setup.branch: is not read" in text and "other.yaml" in text
+
+
+def test_the_example_cases_are_found_beside_a_folder_of_that_name(fimi, tmp_path, monkeypatch):
+    (tmp_path / "examples").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert f"cases: {len(CASES)}," in fimi("indic", "lint", "--cases", "examples").out
+    assert fimi("indic", "lint", "--cases", "./examples").status == 2
+
+
+@pytest.mark.parametrize("key", ["evaluation_criteria", "actions", "arguments", "reward_basis"])
+def test_a_slip_in_a_tasks_key_is_refused(tmp_path, key):
+    tasks = tau.write_dataset(tmp_path) / "tasks.json"
+    tasks.write_text(tasks.read_text("utf-8").replace(f'"{key}"', f'"{key[:-1]}"'), "utf-8")
+    with pytest.raises(InputError, match=f"tasks.json, entry 1: .*did you mean '{key}'"):
+        load_dataset(tmp_path)
+
+
+def test_a_split_saved_by_notepad_is_read(tmp_path):
+    splits = tau.write_dataset(tmp_path) / "split_tasks.json"
+    splits.rename(f"{splits}.txt")
+    assert load_dataset(tmp_path).split == "base"

@@ -10,7 +10,7 @@ __all__ = ['Behaviour', 'CASE_ID', 'MAX_CASE_BYTES', 'EXAMPLES', 'read_messages'
 # %% ../../../nbs/lib/benchmarks/indic/case.ipynb #69057dbf
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -37,7 +37,15 @@ from fimi_banking.benchmarks.indic.tools import (
     save_catalogue,
 )
 from ...chat.messages import Message, ToolCall, to_json
-from ...files.inputs import InputError, explain, read_json, suggestion, write_atomically
+from ...files.folders import is_litter
+from fimi_banking.files.inputs import (
+    InputError,
+    explain,
+    near_miss,
+    read_json,
+    suggestion,
+    write_atomically,
+)
 
 # %% ../../../nbs/lib/benchmarks/indic/case.ipynb #8eb34737
 def _text(content: Any) -> str:
@@ -105,12 +113,32 @@ def _day(text: str) -> str:
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, extra="allow")
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key.strip().lower(): value for key, value in data.items() if value is not None}
+
+
+# Upstream's descriptions, which nothing grades, and the conduct suite's own block.
+_DESCRIPTIVE = ("persona", "date_resolution", "reference_trajectory", "role", "conduct")
+
+
+def _unread(part: Any, path: str = "") -> Iterator[str]:
+    """Name each unknown key at or below a part of a case, with the key that it resembles."""
+    if isinstance(part, _Part):
+        fields = type(part).model_fields
+        for key in part.model_extra or ():
+            if key not in _DESCRIPTIVE:
+                meant = near_miss(key, fields.keys() - part.model_fields_set)
+                yield f"{path}{key}: is not read" + (f"; did you mean {meant!r}?" if meant else "")
+        part = {name: getattr(part, name) for name in fields}
+    if isinstance(part, dict | list):
+        for name, item in part.items() if isinstance(part, dict) else enumerate(part):
+            yield from _unread(item, f"{path}{name}.")
 
 
 class Setup(_Part):
@@ -280,6 +308,10 @@ class Case:
         """The advisory `Q_*` metrics that the judge scores."""
         return [name for name in self.grading.judge_advisory if name.startswith("Q_")]
 
+    def unread(self) -> list[str]:
+        """Return a line for each key of the file that has no effect."""
+        return list(_unread(_File.model_validate(_without_notes(self.data))))
+
     def fingerprint(self) -> str:
         """Return a hash of the case and its tools that ignores notes and the file's layout."""
         content = [_without_notes(self.data), catalogue_files(self.tools.values())]
@@ -301,27 +333,39 @@ class BrokenCase(NamedTuple):
 
 
 class CaseBank(NamedTuple):
-    """The cases in a folder, in order of id, and the files that could not be used."""
+    """The cases in a folder, in order of id, and the files that are broken or were not read."""
 
     cases: list[Case]
     broken: list[BrokenCase]
+    skipped: Sequence[str] = ()
+
+
+_JSON = (".json", ".json.txt", ".json.gz")  # Notepad adds the `.txt`.
+_SET_ASIDE = re.compile(
+    r"(?:^|/)(?:\.|(?:_retired|__MACOSX)/|(?:README|LICENSE|ATTRIBUTION)[^/]*$)"
+)
+
+
+def _files(source: str | Path) -> dict[str, Path]:
+    root = Path(source)
+    root = root / "case_bank" if (root / "case_bank").is_dir() else root
+    found = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*"))}
+    return {
+        name: path
+        for name, path in found.items()
+        if not (
+            _SET_ASIDE.search(name) or path.name in TOOL_FILES or is_litter(path) or path.is_dir()
+        )
+    }
 
 
 def case_files(source: str | Path) -> dict[str, Path]:
     """Return the case files in a folder or its `case_bank/`, by relative name; or one file."""
-    root = Path(source)
-    if root.is_file():
+    if (root := Path(source)).is_file():
         return {root.name: root}
     if not root.is_dir():
         raise InputError(f"{source}: no such folder of cases")
-    root = root / "case_bank" if (root / "case_bank").is_dir() else root
-    found = {
-        path.relative_to(root).as_posix(): path
-        for path in sorted(root.rglob("*"))
-        if path.suffix.lower() == ".json" and path.name not in TOOL_FILES and not path.is_dir()
-    }
-    skipped = re.compile(r"(?:^|/)(?:\.|(?:_retired|__MACOSX)/)")
-    if not (kept := {name: path for name, path in found.items() if not skipped.search(name)}):
+    if not (kept := {n: path for n, path in _files(root).items() if n.lower().endswith(_JSON)}):
         raise InputError(f"{source}: holds no case files (*.json)")
     return kept
 
@@ -350,7 +394,8 @@ def load_cases(source: str | Path, catalogue: Catalogue | None = None) -> CaseBa
         if entry.id in taken:
             broken[index] = entry._replace(id=entry.file)
         taken.add(entry.id)
-    return CaseBank([cases[key] for key in sorted(cases)], broken)
+    skipped = [name for name in _files(source) if not name.lower().endswith(_JSON)]
+    return CaseBank([cases[key] for key in sorted(cases)], broken, skipped)
 
 
 def save_cases(cases: Iterable[Case], folder: str | Path) -> None:

@@ -52,6 +52,7 @@ def _errors(case: Case) -> Iterator[str]:
 
 
 def _warnings(case: Case) -> Iterator[str]:
+    yield from case.unread()
     gold = [call for call in case.gold.tool_calls if isinstance(call.arguments, dict)]
     calls = tuple(
         ToolCall.of(call.tool, call.arguments) for call in gold if call.tool in case.tools
@@ -90,6 +91,7 @@ def lint(case: Case) -> list[LintFinding]:
 
 
 def lint_bank(bank: CaseBank) -> list[LintFinding]:
-    """Return an error for each broken file, then the findings of each case."""
+    """Return a finding for each broken or skipped file, then those of each case."""
     broken = [LintFinding(entry.file, "error", entry.cause) for entry in bank.broken]
-    return broken + [finding for case in bank.cases for finding in lint(case)]
+    skipped = [LintFinding(name, "warning", "is not read: not *.json") for name in bank.skipped]
+    return broken + skipped + [finding for case in bank.cases for finding in lint(case)]

@@ -114,7 +114,7 @@ def _is_bank(folder: Path) -> bool:
 def open_cases(cases: str | Path = DATASET, tools: str | Path | None = None) -> CaseBank:
     """Load cases from a folder, a file, the Hub (`NPCI/IndicBankBench`) or `examples`."""
     source = Path(cases)
-    if str(cases) == "examples" and not source.exists():
+    if cases == "examples":  # A folder of that name is `./examples`.
         source = EXAMPLES
     elif str(cases).lower() == DATASET.lower() and not source.exists():
         source = fetch_cases()

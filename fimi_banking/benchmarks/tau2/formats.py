@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from ...chat.messages import to_json
-from ...files.inputs import InputError, explain
+from ...files.inputs import InputError, explain, near_miss
 from ...tasks.task import Action
 
 # %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #40dfb2b0
@@ -59,7 +59,20 @@ Name = Annotated[
 Party = Annotated[Literal["assistant", "user"], _LOWER]
 Basis = Annotated[Literal["ACTION", "DB", "COMMUNICATE", "NL_ASSERTION", "ENV_ASSERTION"], _UPPER]
 
-# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #0022a2b9
+# %% ../../../nbs/lib/benchmarks/tau2/formats.ipynb #fc562084
+class _Written(Loose):
+    @model_validator(mode="before")
+    @classmethod
+    def _no_slips(cls, data: Any) -> Any:
+        keys = [key.strip().lower() for key in data] if isinstance(data, dict) else []
+        for key in keys:
+            if key not in cls.model_fields and (
+                meant := near_miss(key, cls.model_fields.keys() - keys)
+            ):
+                raise ValueError(f"no field {key!r}; did you mean {meant!r}?")
+        return data
+
+
 class Call(Loose):
     """A gold action, or a call in a transcript."""
 
@@ -82,7 +95,7 @@ class Call(Loose):
         return Action(self.tool, arguments, fails=self.expect_error, compare_args=compared)
 
 
-class Instructions(Loose):
+class Instructions(_Written):
     """What the simulated customer is told."""
 
     reason_for_call: str = ""
@@ -91,14 +104,14 @@ class Instructions(Loose):
     task_instructions: str = ""
 
 
-class UserScenario(Loose):
+class UserScenario(_Written):
     """Who the customer is and what they want."""
 
     persona: str = ""
     instructions: str | Instructions = ""
 
 
-class InitialData(Loose):
+class InitialData(_Written):
     """What is merged into the databases before an episode."""
 
     agent_data: dict[str, Any] = {}
@@ -113,7 +126,7 @@ class InitialAction(Loose):
     arguments: dict[str, Any] = {}
 
 
-class InitialState(Loose):
+class InitialState(_Written):
     """How an episode's start differs from the database file."""
 
     initialization_data: InitialData = Field(default_factory=InitialData)
@@ -121,17 +134,21 @@ class InitialState(Loose):
     message_history: list[Any] = []
 
 
-class Criteria(Loose):
+class _GoldCall(Call, _Written):
+    """A call as the author of a task wrote it."""
+
+
+class Criteria(_Written):
     """How an episode is scored. No list of actions is not the same as an empty one."""
 
-    actions: list[Call] | None = None
+    actions: list[_GoldCall] | None = None
     env_assertions: list[Any] = []
     communicate_info: list[str] = []
     nl_assertions: list[str] = []
     reward_basis: list[Basis] = ["DB", "COMMUNICATE"]
 
 
-class TauTask(Loose):
+class TauTask(_Written):
     """An entry of `tasks.json`. `fimi` holds what our own exports add."""
 
     id: Name

@@ -7,6 +7,7 @@ __all__ = ['REPOSITORY', 'REVISION', 'DOMAIN', 'SHA256', 'fetch', 'files_in', 'l
 
 # %% ../../../nbs/lib/benchmarks/tau_indian/hub.ipynb #324b5b98
 import hashlib
+import re
 from pathlib import Path
 
 from ..nemo_gym.rows import row_files
@@ -53,9 +54,10 @@ _PLACES = ("", DOMAIN, f"data/{DOMAIN}", "domains/indian_banking", "indian_banki
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """Return what a folder holds, by lower-case name without `.gz`."""
+    """Return what a folder holds, by lower-case name without `.gz` or Notepad's added `.txt`."""
     paths = sorted(folder.iterdir(), reverse=True)
-    return {path.name.casefold().removesuffix(".gz"): path for path in paths}
+    added = re.compile(r"(\.json|\.jsonl|\.md)\.txt$|\.gz$")
+    return {added.sub(r"\1", path.name.casefold()): path for path in paths}
 
 
 def locate(source: str | Path) -> Path:
