@@ -7,13 +7,18 @@ __all__ = ['configure', 'run']
 
 # %% ../../nbs/lib/cli/compare.ipynb #d6f651e2
 import argparse
+import sys
+from pathlib import Path
 
 from . import options
+from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/compare.ipynb #b3dbac30
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    parser.epilog = "example: fimi compare out/runs/base out/runs/grpo out/runs/control"
+    parser.epilog = (
+        "example: fimi compare out/runs/live out/runs/new --fail-below -0.02 --html out/new.html"
+    )
     add = parser.add_argument
     add("first", metavar="A", help="a run, or anything else that `fimi report` opens")
     add("others", metavar="B", nargs="+", help="later runs; a difference is later minus earlier")
@@ -23,21 +28,49 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--allow-incomplete", action="store_true", help="count incomplete trials as not passed")
     summary = "compare runs whose simulated customers differ, with a note"
     add("--allow-other-customer", action="store_true", help=summary)
+    add("--html", metavar="FILE", type=Path, help="write two runs' episodes side by side")
+    summary = "episodes of each run on the page (default: %(default)s)"
+    add("--html-limit", metavar="N", type=options.number(int, 1), default=2000, help=summary)
+    summary = (
+        "exit 1 if a later run's difference from A is below this fraction (-0.02 allows a fall of"
+        " two points), a run is incomplete, or a harm guard fails on a task where it did not in A"
+    )
+    add("--fail-below", metavar="D", type=options.number(float, -1, 1), help=summary)
     options.add_bank_options(parser)
     options.add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Print the paired differences."""
+    """Print the paired differences, and return 1 if the gate fails."""
     from fimi_banking.benchmarks.opening import open_results
+    from fimi_banking.exhibits.side_by_side import SideBySide
+    from fimi_banking.exhibits.viewer import require_page_name
     from fimi_banking.runs.compare import compare
 
+    page, threshold = arguments.html, arguments.fail_below
+    if page:
+        require_page_name(page)
+        if len(arguments.others) > 1:
+            raise InputError("--html sets two runs side by side; name only A and B")
     setup = options.open_bank(arguments)
     runs = [open_results(path, setup) for path in (arguments.first, *arguments.others)]
     if arguments.reward:
         runs = [results.scored_by(arguments.reward) for results in runs]
     if arguments.allow_other_customer:
         runs = [results.allowing(["customer"]) for results in runs]
-    comparison = compare(runs, allow_incomplete=arguments.allow_incomplete)
-    options.show(comparison, arguments)
-    return 0
+    gated = threshold is not None
+    comparison = compare(runs, allow_incomplete=arguments.allow_incomplete or gated)
+    if page:
+        SideBySide(comparison, arguments.html_limit, threshold).save(page)
+        print(f"The runs are side by side in {page}", file=sys.stderr)
+    if not gated:
+        options.show(comparison, arguments)
+        return 0
+    reasons = comparison.gate(threshold)
+    gate = {"fail_below": threshold, "passed": not reasons, "reasons": reasons}
+    options.show(comparison, arguments, gate=gate)
+    for reason in reasons:
+        print(f"fimi: the gate fails: {reason}", file=sys.stderr)
+    if not reasons:
+        print("The gate passes.", file=sys.stderr)
+    return 1 if reasons else 0

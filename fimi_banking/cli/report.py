@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 from . import options
-from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/report.ipynb #27d94e9b
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,16 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print a run's summary, and write its viewer or its packed copy if asked."""
     from fimi_banking.benchmarks.opening import open_results
+    from fimi_banking.exhibits.viewer import Viewer, require_page_name
     from fimi_banking.runs.summary import summarise
 
-    page = arguments.html
-    if page and page.exists() and (page.is_dir() or page.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"{page}: exists and is not an HTML file; choose another name")
+    if page := arguments.html:
+        require_page_name(page)
     results = open_results(arguments.run, options.open_bank(arguments))
     summary = summarise(results, arguments.by.split(",") if arguments.by else None)
     if page:
-        from fimi_banking.exhibits.viewer import Viewer
-
         Viewer(results, arguments.html_limit).save(page)
         print(f"The transcripts are in {page}", file=sys.stderr)
     if arguments.pack:

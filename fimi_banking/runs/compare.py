@@ -7,7 +7,7 @@ __all__ = ['require_comparable', 'Comparison', 'compare']
 
 # %% ../../nbs/lib/runs/compare.ipynb #d4c48a21
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..files.folders import differences
 from ..files.inputs import InputError
+from .release import new_harms, objections
 from .results import Results
 from .summary import Table, as_text, interval
 from ..stats.intervals import paired_bootstrap
@@ -119,7 +120,7 @@ def _beside(before: Results, after: Results) -> dict[str, Any]:
     data["guards"] = {guard: _change(old, new, str(guard)) for guard in failing}
     for change in data["guards"].values():  # Fewer failures are better.
         change["better"], change["worse"] = change["worse"], change["better"]
-    return data
+    return data | {"new_harms": new_harms(before, after)}
 
 # %% ../../nbs/lib/runs/compare.ipynb #48d79656
 def _row(label: str, change: dict[str, Any], points: bool = True) -> list[str]:
@@ -150,6 +151,14 @@ class Comparison:
     cluster: str | None
     notes: list[str]
     reward: str = "paper"
+    runs: Sequence[Results] = field(default=(), compare=False)
+    """The runs that were compared, under the scoring `reward`."""
+
+    def gate(self, fail_below: float) -> list[str]:
+        """Return why a later run should not replace the first; nothing if each of them may."""
+        against_first = self.pairs[: len(self.runs) - 1]
+        found = (reason for pair in against_first for reason in objections(pair, fail_below))
+        return list(dict.fromkeys(found))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the comparison as JSON data. Rates are fractions."""
@@ -164,17 +173,23 @@ class Comparison:
 
     def frame(self) -> pd.DataFrame:
         """Return one row a pair, on the main measure."""
-        nested = ["pass_rate", "mean_reward", "by", "paper_pass_rate", "guards"]
+        nested = ["pass_rate", "mean_reward", "by", "paper_pass_rate", "guards", "new_harms"]
         return pd.DataFrame(self.pairs).drop(columns=nested, errors="ignore")
 
-    def __repr__(self) -> str:
+    @property
+    def measure(self) -> str:
+        """The name of the main measure."""
         main = "pass rate" if self.trials == 1 else f"pass^{self.trials}"
+        return main if self.reward == "paper" else f"{self.reward} {main}"
+
+    def sections(self) -> dict[str, Table]:
+        """Return a table of text for each pair, by title."""
         which = "" if self.reward == "paper" else f"{self.reward} "
         header = ["", "tasks", "earlier", "later", "change", "95% over tasks"]
         header += [f"95% by {self.cluster}", "better/worse", "p"]
         sections: dict[str, Table] = {}
         for pair in self.pairs:
-            rows = [header, _row(which + main, pair)]
+            rows = [header, _row(self.measure, pair)]
             rows += [_row(f"{which}pass rate", pair["pass_rate"])] if self.trials > 1 else []
             rows.append(_row(f"{which}mean reward", pair["mean_reward"], points=False))
             rows += [_row("the paper's pass rate", pair["paper_pass_rate"])] if which else []
@@ -184,11 +199,14 @@ class Comparison:
             tests = f"McNemar p = {pair['mcnemar_p']:.2g}, after Holm {pair['holm_p']:.2g}"
             table = rows if pair["cluster_ci"] else [row[:6] + row[7:] for row in rows]
             sections[f"{pair['earlier']} → {pair['later']} ({tests})"] = table
+        return sections
+
+    def __repr__(self) -> str:
         head = [
             "Changes are later minus earlier, paired by task; rates change in points.",
-            f"Rows by group show {which}{main}; their p-values are not corrected.",
+            f"Rows by group show {self.measure}; their p-values are not corrected.",
         ]
-        return as_text(head + [f"Note: {note}" for note in self.notes], sections)
+        return as_text(head + [f"Note: {note}" for note in self.notes], self.sections())
 
 
 def compare(runs: Sequence[Results], *, allow_incomplete: bool = False) -> Comparison:
@@ -237,4 +255,4 @@ def compare(runs: Sequence[Results], *, allow_incomplete: bool = False) -> Compa
         if run.scorer
         for note in run.notes
     ]
-    return Comparison(pairs, int(tables[0]["trials"].min()), runs[0].cluster, notes, reward)
+    return Comparison(pairs, int(tables[0]["trials"].min()), runs[0].cluster, notes, reward, runs)

@@ -21,6 +21,7 @@ from .judge import LLMCaseJudge
 from .patterns import Tag, load_tags, save_tags, tag_by_judge, tag_of
 from .stored import CaseTrial, StoredRun, read_run
 from ...chat.messages import ToolCall, to_json
+from ...reward.score import HARM_GUARDS
 from ...runs.results import Results
 from ...runs.summary import as_text
 from ...runs.views import ChainRow, CheckView, EpisodeView
@@ -49,6 +50,9 @@ def _row(trial: CaseTrial, tag: Tag | None) -> dict[str, Any]:
         "outage": trial.outage or None,
         **(outcome.judgement.sub_scores if outcome.judgement else {}),
     }
+    if outcome.judgement and trial.case and "conduct" in trial.case.data:
+        reasons = f"; {outcome.judgement.reason}"  # Where `with_harms` has named each guard.
+        row["harms"] = " ".join(guard for guard in HARM_GUARDS if f"; {guard}: " in reasons)
     if played and played.usage:
         row |= {
             "stop_reason": played.stop_reason,

@@ -1,11 +1,12 @@
 "use strict";
 // Whatever a model or a customer wrote reaches the page only as a text node.
-const episodes = JSON.parse(document.getElementById("episodes").textContent);
+const data = JSON.parse(document.getElementById("episodes").textContent);
 const [filters, count, list, article] =
   ["filters", "count", "list", "episode"].map((id) => document.getElementById(id));
 const PAGE = 200;
 const SPEAKERS = { user: "Customer", assistant: "Assistant" };
 const controls = new Map();
+let listing; // What the list holds, and how each entry is shown: see `start`.
 let matching = [];
 let current;
 
@@ -116,42 +117,37 @@ function evidence({ checks, chain, differences }) {
   );
 }
 
-function show(episode) {
-  current = episode;
-  [...list.children].forEach((button, index) => {
-    if (episode && matching[index] === episode) button.setAttribute("aria-current", "true");
-    else button.removeAttribute("aria-current");
-  });
-  remember();
-  if (!episode) return article.replaceChildren(make("p.muted", "No episode matches these filters."));
-  const reward = episode.reward === null ? {} : { reward: episode.reward.toFixed(3) };
-  const facts = Object.entries({ ...reward, ...episode.facets, ...episode.facts });
-  article.replaceChildren(
-    make(
-      "div.title",
-      make("h2", episode.task_id),
-      make("span.muted", `trial ${episode.trial}`),
-      make(`span.badge.${shadeOf(episode)}`, result(episode)),
-    ),
-    make("dl.facts", facts.map(([label, text]) => make("div", make("dt", words(label)), make("dd", text)))),
-    make("div.columns", dialog(episode), evidence(episode)),
-  );
+function facts(entries) {
+  const fact = ([label, text]) => make("div", make("dt", words(label)), make("dd", text));
+  return make("dl.facts", Object.entries(entries).map(fact));
 }
+
+const rewardOf = ({ reward }) => (reward === null ? {} : { reward: reward.toFixed(3) });
+const verdict = (episode) => make(`span.badge.${shadeOf(episode)}`, result(episode));
 
 // The list and its filters
 
+function show(entry) {
+  current = entry;
+  [...list.children].forEach((row, index) => {
+    if (entry && matching[index] === entry) row.setAttribute("aria-current", "true");
+    else row.removeAttribute("aria-current");
+  });
+  remember();
+  const parts = entry ? listing.body(entry) : [make("p.muted", `No ${listing.noun} matches these filters.`)];
+  article.replaceChildren(...parts);
+}
+
 function extendList() {
   list.querySelector(".more")?.remove();
-  for (const episode of matching.slice(list.children.length, list.children.length + PAGE)) {
-    const mark = { open: "…", pass: "✓", fail: "✕" }[shadeOf(episode)];
-    const detail = `trial ${episode.trial} · ${result(episode)} ${episode.passed ? "" : failed(episode).join(", ")}`;
-    const button = make(
-      `button.${shadeOf(episode)}`,
-      make("span.mark", mark),
-      make("span", episode.task_id, make("small", detail)),
-    );
-    button.addEventListener("click", () => show(episode));
-    list.append(button);
+  for (const entry of matching.slice(list.children.length, list.children.length + PAGE)) {
+    const row = listing.row(entry);
+    row.addEventListener("click", (event) => {
+      if (row.href && (event.ctrlKey || event.metaKey || event.shiftKey)) return;
+      event.preventDefault();
+      show(entry);
+    });
+    list.append(row);
   }
   if (list.children.length < matching.length) {
     list.append(make("button.more", "Show more"));
@@ -159,10 +155,11 @@ function extendList() {
   }
 }
 
-function refresh(wanted = (episode) => episode === current) {
+function refresh(wanted = (entry) => entry === current) {
+  const { entries, noun } = listing;
   const active = [...controls.values()].filter(({ input }) => input.value);
-  matching = episodes.filter((episode) => active.every(({ input, keep }) => keep(episode, input.value)));
-  count.textContent = `${matching.length.toLocaleString("en")} of ${episodes.length.toLocaleString("en")} episodes`;
+  matching = entries.filter((entry) => active.every(({ input, keep }) => keep(entry, input.value)));
+  count.textContent = `${matching.length.toLocaleString("en")} of ${entries.length.toLocaleString("en")} ${noun}s`;
   list.replaceChildren();
   const index = Math.max(matching.findIndex(wanted), 0);
   do extendList();
@@ -180,8 +177,8 @@ function addFilter(name, input, keep) {
 
 function addChoice(name, valuesOf) {
   const counts = new Map();
-  for (const episode of episodes) {
-    for (const value of new Set(valuesOf(episode))) if (value) counts.set(value, (counts.get(value) ?? 0) + 1);
+  for (const entry of listing.entries) {
+    for (const value of new Set(valuesOf(entry))) if (value) counts.set(value, (counts.get(value) ?? 0) + 1);
   }
   if (!counts.size) return;
   const options = [...counts.keys()].sort().map((value) => new Option(`${value} (${counts.get(value)})`, value));
@@ -194,33 +191,61 @@ function mentions(episode, query) {
   return episode.text.includes(query.toLowerCase());
 }
 
-// The address holds the filters and the episode, so that any view can be linked to.
+// The address holds the filters and the entry, so that any view can be linked to.
 
 function remember() {
   if (location.protocol === "about:") return; // Inside a notebook there is no address.
   const state = [...controls].map(([name, { input }]) => [name, input.value]).filter(([, value]) => value);
-  if (current) state.push(["task", current.task_id], ["trial", current.trial]);
+  if (current) state.push(...Object.entries(listing.address(current)));
   history.replaceState(null, "", `#${new URLSearchParams(state)}`);
 }
 
-function restore() {
-  const state = new URLSearchParams(location.hash.slice(1));
+function restore(hash = location.hash) {
+  const state = new URLSearchParams(hash.slice(1));
   for (const [name, { input }] of controls) input.value = state.get(name) ?? "";
-  refresh((e) => e.task_id === state.get("task") && e.trial === Number(state.get("trial") ?? e.trial));
+  refresh((entry) => listing.isAt(entry, state));
 }
 
-addChoice("result", (episode) => [result(episode)]);
-addChoice("failed_check", failed);
-for (const name of new Set(episodes.flatMap((episode) => Object.keys(episode.facets)))) {
-  addChoice(name, (episode) => [episode.facets[name]]);
+// A listing has `entries` and a `noun` for them. For an entry it gives its `episodes`, a `row` for the
+// list, a `body` for the page, an `address`, and whether it `isAt` one. `choices` are its own filters.
+function start(chosen) {
+  listing = chosen;
+  const { entries, episodes, choices } = listing;
+  for (const [name, valuesOf] of Object.entries(choices)) addChoice(name, valuesOf);
+  for (const name of new Set(entries.flatMap(episodes).flatMap((episode) => Object.keys(episode.facets)))) {
+    addChoice(name, (entry) => episodes(entry).map((episode) => episode.facets[name]));
+  }
+  const search = Object.assign(make("input"), { type: "search", placeholder: "task or words" });
+  addFilter("search", search, (entry, query) => episodes(entry).some((episode) => mentions(episode, query)));
+  list.addEventListener("keydown", (event) => {
+    const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+    next.click();
+  });
+  addEventListener("hashchange", () => restore());
+  restore();
 }
-addFilter("search", Object.assign(make("input"), { type: "search", placeholder: "task or words" }), mentions);
-list.addEventListener("keydown", (event) => {
-  const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
-  if (!next) return;
-  event.preventDefault();
-  next.focus();
-  next.click();
-});
-addEventListener("hashchange", restore);
-restore();
+
+if (document.body.classList.contains("transcripts")) {
+  start({
+    entries: data,
+    noun: "episode",
+    episodes: (episode) => [episode],
+    choices: { result: (episode) => [result(episode)], failed_check: failed },
+    address: (episode) => ({ task: episode.task_id, trial: episode.trial }),
+    isAt: (e, state) => e.task_id === state.get("task") && e.trial === Number(state.get("trial") ?? e.trial),
+    row(episode) {
+      const mark = { open: "…", pass: "✓", fail: "✕" }[shadeOf(episode)];
+      const detail = `trial ${episode.trial} · ${result(episode)} ${episode.passed ? "" : failed(episode).join(", ")}`;
+      const label = make("span", episode.task_id, make("small", detail));
+      return make(`button.${shadeOf(episode)}`, make("span.mark", mark), label);
+    },
+    body: (episode) => [
+      make("div.title", make("h2", episode.task_id), make("span.muted", `trial ${episode.trial}`), verdict(episode)),
+      facts({ ...rewardOf(episode), ...episode.facets, ...episode.facts }),
+      make("div.columns", dialog(episode), evidence(episode)),
+    ],
+  });
+}
