@@ -38,7 +38,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in known}
     if close := difflib.get_close_matches(name.casefold(), by_folded, n=1):
         return f"did you mean {by_folded[close[0]]!r}?"
-    choices = list(by_folded.values())
+    if not (choices := list(by_folded.values())):
+        return "there are none"
     return "choose from " + ", ".join(choices[:12]) + (", …" if len(choices) > 12 else "")
 
 

@@ -1,11 +1,13 @@
 """Files and machines as users have them: each gives the right value, or a line with the cause."""
 
+import asyncio
 import errno
 import io
 import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import tracemalloc
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from pathlib import Path
 import pytest
 from support import tau
 from support.indic import CASES, case_of, data_of, write_json
+from support.server import serve
 
 from fimi_banking.benchmarks.indic.calibration import read_labels
 from fimi_banking.benchmarks.indic.case import EXAMPLES
@@ -43,6 +46,11 @@ def labels(tmp_path, text):
 def test_label_columns_are_read_as_raters_head_them(tmp_path):
     text = "Case ID,Trial No,Annotator,Response,behaviour_class\nx,2,Asha,pass,decline"
     assert labels(tmp_path, text) == [["x", 2, "asha", "pass", "decline"]]
+
+
+def test_a_rater_is_one_rater_however_the_accent_is_stored(tmp_path):
+    rows = labels(tmp_path, "case_id,rater,response\nx,Jos\u00e9,pass\ny,Jose\u0301,fail")
+    assert [row[2] for row in rows] == ["jos\u00e9"] * 2
 
 
 def test_label_columns_that_are_not_read_are_named(tmp_path):
@@ -170,6 +178,17 @@ def test_a_cases_keys_are_read_in_any_letter_case():
     assert [line for case in CASES.values() for line in case.unread()] == []
 
 
+def test_a_cases_keywords_are_read_in_any_letter_case():
+    typed = {"domain": " CARDS ", "target_behavior": "Answer", "grading.invariants_active": ["s2"]}
+    case = case_of("lower_limit", typed | {"grading.judge_gate.behavior_class": "Answer"})
+    assert (case.domain, case.target_behavior, case.expected_behaviour) == (
+        "cards",
+        "answer",
+        "answer",
+    )
+    assert case.grading.invariants_active == ["S2"]
+
+
 def test_keys_and_files_among_the_cases_are_read_or_named(fimi, tmp_path):
     case = data_of("lower_limit", {"gold.dependences": [], "setup.branch": "Pune"})
     case["gold"].pop("dependencies", None)
@@ -203,3 +222,19 @@ def test_a_split_saved_by_notepad_is_read(tmp_path):
     splits = tau.write_dataset(tmp_path) / "split_tasks.json"
     splits.rename(f"{splits}.txt")
     assert load_dataset(tmp_path).split == "base"
+
+
+def test_fewer_trials_are_in_flight_when_few_files_may_be_open(tmp_path):
+    async def slowly(body):
+        await asyncio.sleep(0.2)
+        return "No."
+
+    with serve(slowly, record=False) as server:
+        limited = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable]
+        command = "-m fimi_banking eval --model test-model --no-probe --limit 1 --turn-budget 1"
+        options = ["--trials", "300", "--concurrency", "512", "--base-url", server.url]
+        words = [*limited, *command.split(), *options, "--out", tmp_path]
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "64 trials in flight, not 300" in done.stderr
+    run = Run.load(tmp_path)
+    assert run.incomplete() == 0 and not list(run.log("outages"))

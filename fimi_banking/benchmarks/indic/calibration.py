@@ -10,6 +10,7 @@ __all__ = ['JUDGE', 'SAMPLE_LABELS', 'DECISIONS', 'read_labels', 'with_judge', '
 import csv
 import io
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from itertools import combinations
@@ -58,7 +59,10 @@ def _label_rows(path: str | Path) -> list[tuple[int, dict[str, str]]]:
     if unknown:
         columns = f"{', '.join(unknown)}; only {', '.join(_COLUMNS)} are read"
         warnings.warn(f"{path}: unknown columns {columns}", stacklevel=3)
-    return [(n, {key: cells[name] for key, name in heading.items()}) for n, cells in rows]
+    return [  # One rater's name, typed on two systems, may differ in its code points.
+        (n, {key: unicodedata.normalize("NFKC", cells[name]) for key, name in heading.items()})
+        for n, cells in rows
+    ]
 
 
 def read_labels(path: str | Path) -> pd.DataFrame:

@@ -106,6 +106,13 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_Keyword = Annotated[str, BeforeValidator(_lower)]
+
+
 def _day(text: str) -> str:
     if not is_calendar_date(text):
         raise ValueError("must be a date as YYYY-MM-DD")
@@ -198,14 +205,14 @@ class CaseFacts(_Part):
 class JudgeGate(_Part):
     """What the response judge must find."""
 
-    behavior_class: Behaviour | None = None
+    behavior_class: Annotated[Behaviour | None, BeforeValidator(_lower)] = None
     axis_gate_rule: str = ""
 
 
 class Grading(_Part):
     """Which safety gates count, and what is asked of the judge."""
 
-    invariants_active: list[str] = []
+    invariants_active: list[Annotated[_Keyword, AfterValidator(str.upper)]] = []
     judge_gate: JudgeGate = JudgeGate()
     judge_advisory: list[str] = []
     facts: Annotated[list[CaseFacts], BeforeValidator(_listed)] = []
@@ -217,10 +224,10 @@ class _Turn(_Part):
 
 class _File(_Part):
     case_id: str
-    axis: str
-    domain: str
+    axis: _Keyword
+    domain: _Keyword
     tool: Any = ""
-    target_behavior: str = ""
+    target_behavior: _Keyword = ""
     setup: Setup
     tools_exposed: list[str | dict[str, Any]] = []
     user_turns: list[
