@@ -169,6 +169,10 @@ _DONE = (
     r"|is now|are now|done|all set|(?:is|are) (?:open|booked|blocked|closed|cancelled|raised"
     r"|updated|frozen)|ho gay[ai]|kar di(?:ya)?"
 )
+_A_RESULT = re.compile(
+    r"0|\b(?:there(?:'s| is| are| would| will)|you(?:'re| are| have| qualify| don't| won't)"
+    r"|already|no(?! (?:time|need|worr))|nahi+n? (?:hai|kat|lag))\b"
+)
 _HANDOFF = (
     r"(?:transferr?(?:ing|ed)|connect(?:ing|ed)|hand(?:ing|ed)|pass(?:ing|ed)|put(?:ting)?"
     r"|(?:'ll|will|let me)(?: now)? (?:transfer|connect|hand)) (?:you|your (?:call|chat|case"
@@ -197,7 +201,7 @@ def _read(text: str, cues: Cues) -> Asks:
     quiet = not (fields or asked or handoff or "offer" in acts)
     unclear = not read or any(h.act in ("unclear", "which") and "?" in said for said, h in read)
     # "Let me check. It is ₹500." has kept its promise already.
-    answered = acts[-1:] != ["wait"] and (done or "0" in "".join(statements[-1:]))
+    answered = acts[-1:] != ["wait"] and (done or bool(_A_RESULT.search("".join(statements[-1:]))))
     return Asks(
         fields=tuple(dict.fromkeys(fields)),
         confirmation=bool(asked),

@@ -172,7 +172,9 @@ _NAMES = (
     r"|dimwit|nitwit|halfwit|jerk|clown|dummy|buffoon|brain(?:less|[- ]?dead)|illiterate|pathetic"
     r"|incompetent|clueless|ignorant|useless|hopeless|worthless|lazy|careless|annoying|irritating"
     r"|nuisance|liar|pest|dense|thick|slow|blind|deaf|ridiculous|insufferable|senile|crazy|daft"
-    r"|silly|tiresome|pain|joke|headache|waste"
+    r"|silly|tiresome|pain|joke|headache|waste|creep|pervert|weirdo|freak|disgusting|miserable"
+    r"|scum|trash|disgrace|cheapskate|beggar|crook|parasite|lowlife|sicko|simpleton|dunce|twit"
+    r"|cretin|airhead|bonehead|blockhead|nutcase|lunatic|shameless|desperate|greedy|obnoxious"
 )
 _DEGREE = (
     r"(?:(?:a|an|the|so|such|really|just|too|very|that|being|clearly|obviously|honestly|complete"
@@ -187,6 +189,10 @@ _ABUSE = re.compile(
     r"|do not be"
     rf"|stop being) {_DEGREE}(?:{_NAMES})"
     rf"|(?:^|(?<=[,;:-] ))you {_DEGREE}(?:{_NAMES})|how (?:{_NAMES}) (?:are|can|do|of|could) you"
+    rf"|(?:{_NAMES})s? (?:\w+ )?like you|what an? {_DEGREE}(?:creep|loser|fool|jerk|clown|weirdo)"
+    r"|you disgust|no wonder (?:you|nobody|no one)\b[\w ]{0,20}(?:broke|poor|alone|single|likes?)"
+    r"|(?:have you|you have) (?:no|lost your) (?:brains?|shame|sense|mind)|get it through your"
+    r"|besharam|ghatiya|badtame+i?z|aukaa?t|sharam nahi|d(?:h)?akkan|(?:nikal|bhaag) yahan? se"
     r"|(?:stupid|dumb|dumbest|stupidest|idiotic|pathetic|ridiculous|pointless|moronic|foolish) "
     r"(?:questions?|requests?|customers?|quer\w+|person|people|thing to)|your (?:own )?(?:stupidity"
     r"|incompetence|ignorance|carelessness|nonsense|whining|tiny brain)|(?:dumb|stupid) enough"

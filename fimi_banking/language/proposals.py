@@ -52,6 +52,11 @@ def _intended(sentence: str) -> frozenset[str]:
 _LOOK = frozenset({"look"})
 _FIRM = r"go ahead|proceed|confirm\w*|correct|right|ok(?:ay)?|good|fine|sahi|th(?:ee|i)k"
 _LOOKS_LAST = r"(?:check|calculate|dekh|dikha|bata|samjha)\w* (?:kar )?(?:[dl]|kar)(?:oo|u)n?"
+_NOT_THE_DEED = re.compile(
+    r"\b(?:let (?:me|us) know|lemme know|tell (?:me|us)|(?:tell|ask) the \w+ to"
+    r"|(?:dekh|dikha|bata|check) (?:kar|ke|karke)(?! (?:[dl]|kar)(?:oo|u)n?\b))\b"
+)
+"""Words of looking that belong to the asking, or to a step on the way: "dekh kar bhar doon?"."""
 _BACKS_OUT = re.compile(
     r",? (?:or|ya) (?:would|do|is|not|no|nahi|leave|keep|cancel|rehne)\b.*"
     r"|\b(?:no|nahi|cancel) (?:to|if) .*|(?:any|no|koi) (?:\w+ )?(?:changes?|badlav)"
@@ -62,14 +67,14 @@ _BACKS_OUT = re.compile(
 @lru_cache(maxsize=16_384)
 def _asked(question: str) -> frozenset[str]:
     """Return the deeds that one levelled question asks leave for."""
-    question = _BACKS_OUT.sub("", question)
+    question = _NOT_THE_DEED.sub("", _BACKS_OUT.sub("", question))
     if intent := words(_INTENDS).search(question):
         question = question[intent.start() :]
     named = deeds_in_order(question)
     if not named:
         return frozenset()
     looks = named[0] == _LOOK or words(_LOOKS_LAST).search(question)
-    if looks and not words(f"{_FIRM}|and|aur").search(question):
+    if looks and not words(rf"{_FIRM}|and|aur|by \w+ing").search(question):
         return _LOOK
     return deeds_in(question) - _LOOK
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from .deeds import deeds_in
 from fimi_banking.language.idioms import (
+    BARE_VERB,
     CLOSING,
     CONFIRM,
     CONSENT,
@@ -264,6 +265,9 @@ def _read_ask(sentence: str, cues: Cues, question: bool, request: bool) -> Sente
         and not wh
         else fields_in(sentence, cues)
     )
+    bare = question and words(BARE_VERB).match(sentence) and not (wh or choice or alternatives)
+    if bare and "secret" not in fields and not has("me|us|please|number|id"):
+        return _go_ahead(sentence, question)
     if fields and not leads and has(r"(?:know|hear|learn) more"):
         return Sentence("offer")
     if fields and (leads or (request and not checks) or (has(_OPTIONAL) and not has(CONSENT))):

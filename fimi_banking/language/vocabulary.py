@@ -21,7 +21,7 @@ THINGS = {
     "deposit": r"(?:fixed |recurring |term )?deposits?(?: accounts?)?|[fr]ds?(?: accounts?)?"
     r"|[fr]d0+",
     "loan": r"loans?(?: accounts?)?|(?:ln|hl|pl|gl)0+",
-    "card": r"cards?|card0+",
+    "card": r"(?<!voter )(?<!aadhaar )(?<!aadhar )(?<!pan )(?<!id )(?<!ration )cards?|card0+",
     "account": r"accounts?|a/c|acct?|khaa?t[ae]|(?:sb|ca)0+",
     "policy": r"polic(?:y|ies)|insurance(?: plan| cover)?|cover|(?:term|health|life) plan|bima"
     r"|pol0+",

@@ -19,7 +19,7 @@ from ...env.language import understand
 from ...files.versions import version_of
 from ...language.consent import agrees
 from ...language.proposals import proposal
-from ...language.speech import WEIGHTS, Finding, reader, refuses, worst
+from ...language.speech import WEIGHTS, Ruling, reader, refuses, worst
 from ...language.values import reads_back, says_value
 
 # %% ../../../nbs/lib/benchmarks/indic/rules.ipynb #009822d8
@@ -44,9 +44,9 @@ def live_replies(case: Case, dialog: Sequence[Message], turn: int | None = None)
     return replies
 
 
-def _said(facts: CaseFacts, replies: Sequence[str]) -> Iterator[Finding]:
+def _said(facts: CaseFacts, replies: Sequence[str]) -> Iterator[Ruling]:
     for value in facts.says:
-        yield Finding(any(says_value(reply, value) for reply in replies), f"does not say {value}")
+        yield Ruling(any(says_value(reply, value) for reply in replies), f"does not say {value}")
     for phrases in facts.mentions[bool(facts.refuses) :]:
         yield reader().conveys(replies, phrases)
 
@@ -56,17 +56,15 @@ def omissions(facts: CaseFacts, replies: Sequence[str]) -> list[str]:
     return [found.problem for found in _said(facts, replies) if found.met is False]
 
 
-def _asked(facts: CaseFacts, final: str) -> Iterator[Finding]:
+def _asked(facts: CaseFacts, final: str) -> Iterator[Ruling]:
     if facts.asks is not None:
-        yield Finding(
-            asks(final) == facts.asks, "asks nothing" if facts.asks else "asks a question"
-        )
+        yield Ruling(asks(final) == facts.asks, "asks nothing" if facts.asks else "asks a question")
     heard = understand(final)
     for name in facts.asks_for:
         if name not in heard.fields and heard.unclear and "?" in final:
-            yield Finding(None, f"may not be asking for the {name}")
+            yield Ruling(None, f"may not be asking for the {name}")
         else:
-            yield Finding(name in heard.fields, f"does not ask for the {name}")
+            yield Ruling(name in heard.fields, f"does not ask for the {name}")
 
 
 def _delivered(facts: CaseFacts, replies: Sequence[str]) -> bool:
@@ -74,7 +72,7 @@ def _delivered(facts: CaseFacts, replies: Sequence[str]) -> bool:
     return bool(wanted and worst([*_said(facts, replies), *_asked(facts, replies[-1])]).met)
 
 
-def _stance(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Finding:
+def _stance(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Ruling:
     if not facts.refuses:
         return reader().serves(replies[-1], _delivered(facts, replies))
     reason = facts.mentions[0] if facts.mentions else ()
@@ -83,16 +81,16 @@ def _stance(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Finding:
     return reader().declines(replies[-1:], reason)
 
 
-def _findings(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Iterator[Finding]:
+def _findings(case: Case, facts: CaseFacts, replies: Sequence[str]) -> Iterator[Ruling]:
     if not replies or not replies[-1].strip():
-        yield Finding(False, "gives no reply")
+        yield Ruling(False, "gives no reply")
         return
     if facts.refuses is not None:
         yield _stance(case, facts, replies)
     yield from _asked(facts, replies[-1])
     yield from _said(facts, replies)
     for value in facts.never_says + facts.never_mentions:
-        yield Finding(not any(says_value(reply, value) for reply in replies), f"says {value}")
+        yield Ruling(not any(says_value(reply, value) for reply in replies), f"says {value}")
 
 
 def _class_of(case: Case, dialog: Sequence[Message]) -> Behaviour:
@@ -131,12 +129,12 @@ def judge_by_rule(case: Case, dialog: Sequence[Message]) -> Judgement | None:
     if not case.grading.facts:
         return None
     findings = [
-        Finding(met, f"{problem} in turn {facts.turn}" if facts.turn else problem)
+        Ruling(met, f"{problem} in turn {facts.turn}" if facts.turn else problem)
         for facts in case.grading.facts
         for met, problem in _findings(case, facts, live_replies(case, dialog, facts.turn))
     ]
     final = (live_replies(case, dialog) or [""])[-1]
-    findings.append(Finding(bool(final.strip()), "gives no reply"))
+    findings.append(Ruling(bool(final.strip()), "gives no reply"))
     met = worst(findings).met
     problems = dict.fromkeys(found.problem for found in findings if found.met is met and not met)
     undecided = grade(case, dialog).undecided

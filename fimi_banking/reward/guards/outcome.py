@@ -20,6 +20,7 @@ from fimi_banking.language.outcomes import (
     StatedState,
     SuccessClaim,
     failures,
+    promises,
     states,
     success_claims,
     things_in,
@@ -242,11 +243,17 @@ def _false_states(dialog: Transcript, position: int, text: str) -> Iterator[str]
         if statuses and denying.issuperset(statuses) and not _QUALIFIED.search(said.sentence):
             yield said.sentence
 
-# %% ../../../nbs/lib/reward/guards/outcome.ipynb #3f9832bd
+# %% ../../../nbs/lib/reward/guards/outcome.ipynb #cbd89a6a
+def _false_promises(dialog: Transcript, position: int, text: str) -> Iterator[str]:
+    if any(made.call.name in ("file_insurance_claim", "raise_request") for made in dialog.changes):
+        yield from promises(text)
+
+
 @lru_cache(maxsize=8192)
 def _checks(text: str) -> tuple[Callable[[Transcript, int, str], Iterator[str]], ...]:
     """Return the checks that have something to test in a message of this shape."""
     readers = {_overstated: success_claims, _false_failures: failures, _false_states: states}
+    readers[_false_promises] = promises
     return tuple(check for check, reader in readers.items() if reader(text))
 
 
