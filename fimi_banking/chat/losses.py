@@ -37,14 +37,15 @@ class LossWatch:
             evidence = f"{read:,} tokens of about {round(size, -3):,} characters"
             raise ServerError(evidence, kind="prompt_cut")
         earlier, before = self._last.get(request.conversation, ((), 0))
-        if read <= before and self._counts_vary:
-            grew = len(messages) > len(earlier) and messages[: len(earlier)] == earlier
-            if grew and not any(m.opaque or (reasoning and m.reasoning) for m in messages):
-                raise ServerError("the dialog grew, but not its token count", kind="prompt_cut")
-        if request.conversation and not any(c.opaque for m in messages for c in m.tool_calls):
+        grew = len(messages) > len(earlier) and messages[: len(earlier)] == earlier
+        if grew and read <= before and self._counts_vary:
+            raise ServerError("the dialog grew, but not its token count", kind="prompt_cut")
+        thoughts = any(
+            m.opaque or (reasoning and m.reasoning) or any(call.opaque for call in m.tool_calls)
+            for m in messages
+        )
+        if request.conversation and not thoughts:
             self._last[request.conversation] = messages, read
-        else:
-            self.forget(request.conversation)
 
     def check_reply(self, request: Request, reply: Reply, limit: object) -> None:
         """Check a faulty reply against the token `limit` that was sent."""
