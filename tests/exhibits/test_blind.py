@@ -29,7 +29,7 @@ def test_good_replies_pass_and_bad_ones_do_not():
 
 def test_a_line_without_its_fields_is_named(tmp_path):
     (tmp_path / "bank.jsonl").write_text('{"task": "x"}\n')
-    with pytest.raises(InputError, match="bank.jsonl, line 1: needs"):
+    with pytest.raises(InputError, match=r"bank\.jsonl, line 1: needs"):
         bank_rows(tmp_path)
 
 
