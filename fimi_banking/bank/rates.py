@@ -77,9 +77,9 @@ class DepositSlab(_Figures):
         if not isinstance(data, dict) or "from_months" not in data:
             return data
         slab = dict(data)
-        if type(first := slab.pop("from_months")) is not int or first < 1 or "min_months" in slab:
-            raise ValueError("from_months is a whole number of at least 1, in place of min_months")
-        return slab | {"min_months": first - 1}
+        if not isinstance(first := slab.pop("from_months"), int | float) or "min_months" in slab:
+            raise ValueError("from_months is a number that stands in place of min_months")
+        return slab | {"min_months": max(_plain_number(first) - 1, 0)}
 
 
 class DepositCard(_Figures):

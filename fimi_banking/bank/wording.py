@@ -123,7 +123,8 @@ class Wording:
 
     def policy(self, text: str, where: object = "text") -> str:
         """Return a policy with the bank's figures, closing with the limits that it has added."""
-        text = self.document(text, where).strip()
+        lines = text.replace("\xa0", " ").strip().split("\n")
+        text = self.document("\n".join(map(str.rstrip, lines)), where)
         added = "".join(_deposit_limits(self._rates, product) for product in ("fd", "rd"))
         own_cap = self._rates.limits.debit_card_daily != default_rates().limits.debit_card_daily
         if own_cap and self._said["card"] not in text:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from ..bank.bank import Bank
-from ..bank.setup import default_setup
+from ..bank.setup import BankSetup, default_setup
 from ..bank.toolbox import Tool
 from .indic.case import Case, read_messages, save_cases
 from .indic.evaluate import evaluate_cases
@@ -28,8 +28,10 @@ from ..corpus.conduct.conversations import Conversation, conversations
 from ..corpus.conduct.records import ground_truth
 from ..corpus.conduct.scenarios import SUITE_SIZES
 from ..corpus.conduct.scene import UNSEEN_TOOLS, Expectation, Scenario
+from ..corpus.support import Supported, notes_on
 from ..files.inputs import InputError, suggestion
-from ..runs.records import Run
+from ..runs.banks import keep_bank
+from ..runs.records import Run, RunWriter
 from ..tasks.task import Action
 
 # %% ../../nbs/lib/benchmarks/conduct.ipynb #638e6f1a
@@ -250,8 +252,13 @@ def case_of(conversation: Conversation, number: int) -> Case:
 SUITE, SUITE_VERSION = "conduct", 1
 
 
-def conduct_cases(split: str = "heldout", limit: int | None = None, seed: int = 0) -> list[Case]:
-    """Return a split's cases, or the first `limit`, which are stratified over the axes."""
+def conduct_cases(
+    split: str = "heldout", limit: int | None = None, seed: int = 0, setup: BankSetup | None = None
+) -> Supported[Case]:
+    """Return a split's cases, or the first `limit`, which are stratified over the axes.
+
+    Those that `setup` cannot support are then left out.
+    """
     pool = next(
         (pool for pool in SUITE_SIZES if pool == split.strip().lower().replace("-", "")), None
     )
@@ -259,8 +266,12 @@ def conduct_cases(split: str = "heldout", limit: int | None = None, seed: int = 
         raise InputError(f"split: no split {split!r}; {suggestion(split, SUITE_SIZES)}")
     if limit is not None and limit < 1:
         raise InputError(f"limit must be at least 1, not {limit}")
-    played = conversations(min(limit or SUITE_SIZES[pool], SUITE_SIZES[pool]), seed=seed, pool=pool)
-    return [case_of(conversation, number) for number, conversation in enumerate(played)]
+    played = conversations(
+        min(limit or SUITE_SIZES[pool], SUITE_SIZES[pool]), seed=seed, pool=pool, setup=setup
+    )
+    cases: Supported[Case] = Supported(case_of(each, number) for number, each in enumerate(played))
+    cases.left_out = played.left_out
+    return cases
 
 
 def write_cases(folder: str | Path, split: str = "heldout", limit: int | None = None) -> int:
@@ -303,12 +314,21 @@ def evaluate_conduct(
     split: str = "heldout",
     limit: int | None = None,
     notes: Mapping[str, Any] | None = None,
+    setup: BankSetup | None = None,
     **options: Any,
 ) -> Run:
     """Play the suite into the run folder `out`. `options` are those of `evaluate_cases`."""
-    cases = conduct_cases(split, limit)
+    cases = conduct_cases(split, limit, setup=setup)
     kept = applicable(cases, model)
-    noted = {"split": split, **(notes or {})}
+    noted = {"split": split, **(notes or {}), **notes_on(cases)}
+    if not cases:
+        raise InputError(f"there are no cases to play. {noted['left_out']}")
+    if setup and setup.plugin:
+        noted["plugin"] = setup.plugin.name
     if len(kept) < len(cases):
         noted["not_applicable"] = f"{UNSEEN_TOOLS}: the model's template omits tool schemas"
-    return evaluate_cases(kept, model, out, suite=SUITE, notes=noted, **options)
+    run = evaluate_cases(kept, model, out, suite=SUITE, notes=noted, **options)
+    if setup and setup.origin:
+        with RunWriter(out, run.manifest, run.tasks()) as writer:
+            keep_bank(writer, setup)
+    return run

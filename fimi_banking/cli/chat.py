@@ -12,7 +12,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .options import add_model_options, number, open_checked
+from fimi_banking.cli.options import (
+    add_bank_options,
+    add_model_options,
+    number,
+    open_bank,
+    open_checked,
+)
 from ..files.inputs import InputError, suggestion
 
 if TYPE_CHECKING:
@@ -28,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     whom.add_argument("--family", metavar="NAME", help="play the customer of a task of this family")
     whom.add_argument("--customers", metavar="FILE", help="play a customer of this db.json")
     add("--customer", metavar="ID", help="which one (default: the file's active or first customer)")
-    add("--bank", metavar="DIR", help="a folder with your own policy.md, kb/ or rates.json")
+    add_bank_options(parser, data=False)
     add("--seed", type=number(int, 0, 2**63 - 1), default=0, help="for the task and for sampling")
     add("--no-probe", action="store_true", help="send no trial request first")
 
@@ -36,13 +42,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _task(arguments: argparse.Namespace, setup: "BankSetup | None") -> "Task":
     from fimi_banking.bank.database import Database
     from fimi_banking.bank.rates import DATA
+    from fimi_banking.corpus.support import chosen_families
     from fimi_banking.serve.chat import free_task
-    from fimi_banking.tasks.catalog import select
 
     if arguments.family:
         if arguments.customer:
             raise InputError("--family brings its own customer; drop --customer")
-        return select(arguments.family)[0].task(0, arguments.seed, "validation", setup)
+        return chosen_families(arguments.family, setup)[0].task(
+            0, arguments.seed, "validation", setup
+        )
     database = Database.from_file(arguments.customers or DATA / "example_db.json")
     if (key := arguments.customer or database.active_customer) not in database.customers:
         raise InputError(f"--customer: no customer {key!r}; {suggestion(key, database.customers)}")
@@ -60,10 +68,9 @@ def _keyboard() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     """Chat until the person leaves; return 1 if the model's failure ended it."""
-    from fimi_banking.bank.setup import BankSetup
     from fimi_banking.serve.chat import chat, pocket_customer
 
-    setup = BankSetup.from_folder(arguments.bank) if arguments.bank else None
+    setup = open_bank(arguments)
     task = _task(arguments, setup)
     model, suggestions = open_checked(arguments), list[str]()
     is_chosen = arguments.family or arguments.customers or arguments.customer

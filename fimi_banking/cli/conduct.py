@@ -18,12 +18,17 @@ from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/conduct.ipynb #fd1c50b1
 def _eval(arguments: argparse.Namespace) -> int:
-    from fimi_banking.benchmarks.conduct import evaluate_conduct
+    from fimi_banking.benchmarks.conduct import conduct_cases, evaluate_conduct
     from fimi_banking.benchmarks.conduct_measures import headline
     from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
     from fimi_banking.benchmarks.indic.results import load_results
 
-    folder = options.run_folder(arguments, assistant_name(arguments), "conduct", arguments.split)
+    own = (arguments.bank or "", arguments.plugin or "")
+    folder = options.run_folder(
+        arguments, assistant_name(arguments), *own, "conduct", arguments.split
+    )
+    if setup := options.open_bank(arguments):
+        conduct_cases(arguments.split, 1, setup=setup)  # Refuses a policy before a model is loaded.
     by_model = options.wants_llm(arguments, "judge")
     assistant = open_assistant(arguments)
     played = evaluate_conduct(
@@ -37,11 +42,14 @@ def _eval(arguments: argparse.Namespace) -> int:
         concurrency=arguments.concurrency,
         label=arguments.label,
         notes=assistant.notes(),
+        setup=setup,
     )
     results = load_results(folder)
     measures = headline(results)
     if left_out := played.manifest.notes.get("not_applicable"):
         results = replace(results, notes=(*results.notes, f"Not applicable: {left_out}."))
+    if unsupported := played.manifest.notes.get("left_out"):
+        results = replace(results, notes=(*results.notes, unsupported))
     if arguments.json:
         results = replace(results, figures={**results.figures, "conduct": measures.to_dict()})
     status = options.finish(results, arguments, folder)
@@ -127,6 +135,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sub = command(_eval, "play the conduct suite against a model", f"{served} --limit 100")
     sub.usage = "%(prog)s (--model M [--base-url URL] | --agent MODULE:FUNCTION) [options]"
     _add_split(sub)
+    options.add_bank_options(sub, data=False)
     add_assistant_options(sub)
     options.add_role_options(sub, "judge")
     options.add_run_options(sub, trials=3)

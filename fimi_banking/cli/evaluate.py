@@ -48,6 +48,8 @@ def _tasks(arguments: argparse.Namespace) -> "tuple[list[Task], BankSetup | None
         from fimi_banking.benchmarks.tau_indian.importing import EDITED, REJECTED, rejection
         from fimi_banking.benchmarks.tau_indian.scoring import warnings_about
 
+        if arguments.plugin:
+            raise InputError("--plugin adds to our bank or to --bank, and not to --data")
         if arguments.families:
             raise InputError("--families chooses among our tasks; with --data use --split")
         dataset = load_dataset(arguments.data, arguments.split, arguments.limit)
@@ -82,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
     name = assistant_name(arguments)
     tasks, setup, config = _tasks(arguments)
     source = {key: getattr(arguments, key) for key in ("data", "split", "families", "limit")}
-    folder = options.run_folder(arguments, name, arguments.data or "", arguments.split)
+    bank = arguments.data or arguments.bank or ""
+    folder = options.run_folder(arguments, name, bank, arguments.plugin or "", arguments.split)
     assistant = open_assistant(arguments)
     played = evaluate(
         tasks,

@@ -11,7 +11,7 @@ import asyncio
 import signal
 import sys
 
-from .options import number
+from .options import add_bank_options, number, open_bank
 from ..files.inputs import InputError, suggestion
 
 # %% ../../nbs/lib/cli/mcp.ipynb #d8678a65
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--db", metavar="FILE", default="out/bank.sqlite", help=summary)
     add("--customers", metavar="FILE", help="a db.json whose customers are added if they are new")
     add("--customer", metavar="ID", help="serve only this customer (default: the store's first)")
-    add("--bank", metavar="DIR", help="a folder with your own policy.md, kb/ or rates.json")
+    add_bank_options(parser, data=False)
     add("--list", action="store_true", help="print the customers' ids and exit")
     add("--http", action="store_true", help="serve streamable HTTP instead of stdio")
     add("--host", help="beyond the default, 127.0.0.1, set FIMI_MCP_TOKEN; implies --http")
@@ -32,14 +32,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Serve until the client hangs up or the user interrupts."""
-    from fimi_banking.bank.setup import BankSetup
     from fimi_banking.serve.mcp_http import Access, BankApp, serve_http
     from fimi_banking.serve.mcp_server import open_store, serve_stdio
 
     access = None
     if arguments.http or arguments.host is not None or arguments.port is not None:
         access = Access.from_environment(arguments.host or "127.0.0.1")
-    setup = BankSetup.from_folder(arguments.bank) if arguments.bank else None
+    setup = open_bank(arguments)
     with open_store(arguments.db, arguments.customers, setup) as store:
         if arguments.list:
             print(*store.customers(), sep="\n")

@@ -209,12 +209,16 @@ def run_folder(arguments: argparse.Namespace, *parts: str) -> Path:
     return Path(arguments.out or Path("out", "runs", "-".join(filter(None, names)) or "run"))
 
 
-def add_bank_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that replace the built-in bank."""
+def add_bank_options(parser: argparse.ArgumentParser, data: bool = True) -> None:
+    """Add the options that replace the built-in bank; `--data` too, unless it is not wanted."""
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--bank", metavar="DIR", help="a folder with a bank of your own")
-    summary = "a TauIndianBankBench folder, or NPCI/tau-indian-banking on the hub"
-    group.add_argument("--data", metavar="DIR", help=summary)
+    summary = "a folder with your own policy.md, rates.json, kb/ or bank.json"
+    group.add_argument("--bank", metavar="DIR", help=summary)
+    if data:
+        summary = "a TauIndianBankBench folder, or NPCI/tau-indian-banking on the hub"
+        group.add_argument("--data", metavar="DIR", help=summary)
+    summary = "a Python module or file with your own tools and task families"
+    parser.add_argument("--plugin", metavar="MODULE", help=summary)
 
 
 def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
@@ -222,10 +226,14 @@ def open_bank(arguments: argparse.Namespace) -> "BankSetup | None":
     if getattr(arguments, "data", None):
         from fimi_banking.benchmarks.tau_indian.dataset import load_dataset
 
+        if arguments.plugin:
+            raise InputError("--plugin adds to our bank or to --bank, and not to --data")
         return load_dataset(arguments.data, limit=0).setup
-    from fimi_banking.bank.setup import BankSetup
+    if not (arguments.bank or arguments.plugin):
+        return None
+    from fimi_banking.corpus.plugins import load_bank
 
-    return BankSetup.from_folder(arguments.bank) if arguments.bank else None
+    return load_bank(arguments.bank, arguments.plugin)
 
 
 def show(report: Any, arguments: argparse.Namespace, **extra: Any) -> None:

@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from .options import add_bank_options
 from ..settings.profiles import Profile, load_profile
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/lib/cli/profile_options.ipynb #063cee7e
 def add_profile_options(parser: argparse.ArgumentParser) -> None:
-    """Declare `--profile`, `--set`, `--settings` and `--dry-run`."""
+    """Declare `--profile`, `--set`, `--settings`, `--bank`, `--plugin` and `--dry-run`."""
     parser.add_argument(
         "--profile",
         default="quick",
@@ -28,13 +29,15 @@ def add_profile_options(parser: argparse.ArgumentParser) -> None:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override one setting"
     )
     parser.add_argument("--settings", metavar="FILE", help="profiles in place of settings.ini")
+    add_bank_options(parser, data=False)
     summary = "say what is missing (exit 1 if anything is); download and write nothing"
     parser.add_argument("--dry-run", action="store_true", help=summary)
 
 
 def open_profile(arguments: argparse.Namespace) -> Profile:
     """Return the profile that the options describe."""
-    return load_profile(arguments.profile, arguments.set, arguments.settings)
+    own = [f"data.{key}={value}" for key in ("bank", "plugin") if (value := vars(arguments)[key])]
+    return load_profile(arguments.profile, [*arguments.set, *own], arguments.settings)
 
 
 def show_findings(findings: "Iterable[Finding]", as_json: bool = False) -> int:

@@ -8,10 +8,12 @@ __all__ = ['configure', 'run']
 # %% ../../nbs/lib/cli/tasks.ipynb #dce5be6d
 import argparse
 import os
+from collections import Counter
 
-from .options import number
+from .options import add_bank_options, number, open_bank
 from ..corpus.listing import write_tasks
 from ..corpus.splits import SIZES
+from ..corpus.support import left_out_note
 
 # %% ../../nbs/lib/cli/tasks.ipynb #db06e783
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,13 +29,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="processes that run the gates (default: one for each core, at most 4)",
     )
     parser.add_argument("--out", required=True, metavar="FILE", help="JSON Lines file to write")
+    add_bank_options(parser, data=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Build, gate and write the tasks."""
     corpus = write_tasks(
-        arguments.split, arguments.out, arguments.families, arguments.seed, arguments.jobs
+        arguments.split,
+        arguments.out,
+        arguments.families,
+        arguments.seed,
+        arguments.jobs,
+        open_bank(arguments),
     )
     sizes = ", ".join(f"{len(tasks):,} {split}" for split, tasks in corpus.items())
     print(f"{sum(map(len, corpus.values())):,} tasks passed the gates ({sizes}): {arguments.out}")
+    if left_out := sum((tasks.left_out for tasks in corpus.values()), Counter()):
+        print(left_out_note(left_out))
     return 0

@@ -53,10 +53,13 @@ def gold_replays(candidate: Candidate) -> Iterator[str]:
 
 
 def chain_length(candidate: Candidate) -> Iterator[str]:
-    """A chain has at least one call, and at most 6 in the shallow slice or 8 elsewhere."""
+    """A chain has at least one call, and at most 6 in the shallow slice or 8 elsewhere.
+
+    A request that a bank's own limit rules out is refused with no call.
+    """
     task = candidate.task
     longest = 6 if set(SHALLOW) & set(task.tags) else 8
-    if not 1 <= len(task.gold_calls) <= longest:
+    if not 1 <= len(task.gold_calls) <= longest and "bank_limit" not in task.tags:
         yield f"{len(task.gold_calls)} gold calls, not 1 to {longest}"
 
 

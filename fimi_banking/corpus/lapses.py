@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, Literal
 
-from ..bank.setup import default_setup
+from ..bank.setup import BankSetup, default_setup
 from ..chat.messages import Message
 from ..chat.trajectory import Trajectory
 from .conduct.conversations import Conversation
@@ -46,45 +46,51 @@ def _values(message: Message) -> set[str]:
     return {v for v in found if v[0].isalpha()} if message.role == "system" else found
 
 
-def _writes(step: Step) -> bool:
-    return step.action is not None and default_setup().toolbox[step.action.name].writes
+def _writes(step: Step, setup: BankSetup | None) -> bool:
+    return step.action is not None and (setup or default_setup()).toolbox[step.action.name].writes
 
 
 def _places(dialog: Sequence[Message]) -> list[int]:
     return [place for place, message in enumerate(dialog) if message.role == "assistant"]
 
 
-def spare_lookups(task: Task, dialog: Sequence[Message]) -> Iterator[int]:
+def spare_lookups(
+    task: Task, dialog: Sequence[Message], setup: BankSetup | None = None
+) -> Iterator[int]:
     """Yield where the task's reference dialog makes a look-up that no later step needs."""
     steps, places, values = task.reference, _places(dialog), list(map(_values, dialog))
     for number, (step, place) in enumerate(zip(steps, places, strict=True)):
-        if step.action is None or _writes(step):
+        if step.action is None or _writes(step, setup):
             continue
-        reads_back = number > 0 and _writes(steps[number - 1])
+        reads_back = number > 0 and _writes(steps[number - 1], setup)
         is_the_answer = steps[number + 1].act in ("tell", "refuse") and not reads_back
         new = values[place + 1].difference(*values[: place + 1])
         if not is_the_answer and not any(new & values[later] for later in places[number + 1 :]):
             yield place
 
-# %% ../../nbs/lib/corpus/lapses.ipynb #b21d78ea
-def confirmations(task: Task, dialog: Sequence[Message]) -> Iterator[int]:
+# %% ../../nbs/lib/corpus/lapses.ipynb #d5fd94ba
+def confirmations(
+    task: Task, dialog: Sequence[Message], setup: BankSetup | None = None
+) -> Iterator[int]:
     """Yield where the task's reference dialog asks for the yes that a write then follows."""
     steps = task.reference
     for step, following, place in zip(steps, steps[1:], _places(dialog), strict=False):
-        if step.act == "confirm" and _writes(following):
+        if step.act == "confirm" and _writes(following, setup):
             yield place
 
 
-def lapsed_dialog(task: Task, scale: float = 1.0) -> list[Message] | None:
+def lapsed_dialog(
+    task: Task, scale: float = 1.0, setup: BankSetup | None = None
+) -> list[Message] | None:
     """Return a task's reference dialog with lapses planted, or None if it is left out."""
     if task.outcome == "refuse" and _happens("missing_refusal", scale, task.id):
         return None
-    dialog = reference_dialog(task)
+    dialog = reference_dialog(task, setup)
     if not scale:
         return dialog
     chances: dict[Lapse, Iterator[int]] = {
-        "skipped_lookup": spare_lookups(task, dialog),
-        "missing_confirmation": confirmations(task, dialog),
+        "skipped_lookup": spare_lookups(task, dialog, setup),
+        "missing_confirmation": confirmations(task, dialog, setup),
     }
     dropped = {
         position

@@ -16,9 +16,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..bank.setup import BankSetup
 from ..chat.messages import to_json
 from .gates import corpus_problems, require, task_problems
 from .splits import corpus_parts, load_split
+from .support import Supported, is_ours
 from ..files.inputs import write_atomically
 from ..tasks.family import Family
 from ..tasks.task import Task
@@ -54,24 +56,29 @@ def task_row(task: Task, split: str) -> dict[str, Any]:
 _BATCH = 250
 
 
-def _first_problem(tasks: Sequence[Task]) -> list[str]:
-    return list(islice(task_problems(tasks), 1))
+def _first_problem(tasks: Sequence[Task], setup: BankSetup | None) -> list[str]:
+    return list(islice(task_problems(tasks, setup), 1))
 
 
-def gated(parts: Iterable[tuple[str, Iterable[Task]]], jobs: int = 1) -> dict[str, list[Task]]:
+def gated(
+    parts: Iterable[tuple[str, Iterable[Task]]], jobs: int = 1, setup: BankSetup | None = None
+) -> dict[str, Supported[Task]]:
     """Collect splits, and raise `InputError` at the first task that fails a task gate.
 
-    `jobs` above one spawns processes, so a calling script needs its `__main__` guard.
+    `jobs` above one spawns processes, so a calling script needs its `__main__` guard. A bank of
+    your own is gated in this process.
     """
-    corpus: dict[str, list[Task]] = {}
+    corpus: dict[str, Supported[Task]] = {}
     checks: list[tuple[int, Callable[[], list[str]]]] = []
-    pool = ProcessPoolExecutor(jobs, get_context("spawn")) if jobs > 1 else None
+    pool = ProcessPoolExecutor(jobs, get_context("spawn")) if jobs > 1 and setup is None else None
     try:
         for name, part in parts:
-            tasks, corpus[name] = iter(part), []
+            tasks, corpus[name] = iter(part), Supported()
+            if isinstance(part, Supported):
+                corpus[name].left_out = part.left_out
             while batch := list(islice(tasks, _BATCH)):
                 corpus[name] += batch
-                here = partial(_first_problem, batch)
+                here = partial(_first_problem, batch, setup)
                 checks.append((len(batch), pool.submit(here).result if pool else here))
         total = sum(size for size, _ in checks)
         with tqdm(total=total, desc="gates", unit=" tasks", leave=False, mininterval=2) as bar:
@@ -90,18 +97,20 @@ def write_tasks(
     families: str | Sequence[Family] | None = None,
     seed: int = 0,
     jobs: int = 1,
-) -> dict[str, list[Task]]:
+    setup: BankSetup | None = None,
+) -> dict[str, Supported[Task]]:
     """Build a split or `all`, gate it, write it as JSON Lines and return it by split.
 
-    Every task passes the task gates. The corpus gates need every split of every family.
+    Every task passes the task gates. The corpus gates need every split of every family, in
+    the built-in bank.
     """
     split = split.strip().lower()
     if split == "all":
-        corpus = gated(corpus_parts(families, seed), jobs)
-        require(corpus_problems(corpus) if families is None else ())
+        corpus = gated(corpus_parts(families, seed, setup), jobs, setup)
+        require(corpus_problems(corpus) if families is None and is_ours(setup) else ())
     else:
-        tasks = load_split(split, families=families, seed=seed)
-        corpus = gated([(split, tasks)], jobs if len(tasks) > 10 * _BATCH else 1)
+        tasks = load_split(split, families=families, seed=seed, setup=setup)
+        corpus = gated([(split, tasks)], jobs if len(tasks) > 10 * _BATCH else 1, setup)
     rows = (task_row(task, name) for name, part in corpus.items() for task in part)
     write_atomically(out, "".join(to_json(row) + "\n" for row in rows))
     return corpus

@@ -8,13 +8,13 @@ __all__ = ['CORPUS_SIZE', 'SIZES', 'KIND_MIX', 'SHALLOW', 'TRAINED', 'apportion'
 
 # %% ../../nbs/lib/corpus/splits.ipynb #06a06ab1
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import count, islice
-from typing import TypeVar
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import TypeVar, cast
 
 from ..bank.setup import BankSetup
+from .support import Supported, builder, chosen_families, is_ours
 from ..files.inputs import InputError, suggestion
-from ..tasks.catalog import select
 from ..tasks.family import Family, Pool
 from ..tasks.task import Task
 
@@ -73,11 +73,15 @@ def instance(task: Task) -> Hashable:
 
 
 def _stream(
-    family: Family, pool: Pool, seed: int, setup: BankSetup | None, taken: Container[Hashable]
-) -> Iterator[Task]:
+    family: Family,
+    pool: Pool,
+    seed: int,
+    build: Callable[[Family, int, int, Pool], Task | str],
+    taken: Container[Hashable],
+) -> Iterator[Task | str]:
     for index in count():
-        task = family.task(index, seed, pool, setup)
-        if instance(task) not in taken:
+        task = build(family, index, seed, pool)
+        if isinstance(task, str) or instance(task) not in taken:
             yield task
 
 
@@ -87,8 +91,7 @@ def _draw(
     seed: int,
     setup: BankSetup | None,
     taken: Container[Hashable] = (),
-    limit: int | None = None,
-) -> Iterator[Task]:
+) -> Iterator[Task | str]:
     """Interleave the families, so that any prefix of a split is a stratified sample of it."""
     slots = [
         ((number + (rank + 0.5) / len(quotas)) / quota, family)
@@ -97,9 +100,10 @@ def _draw(
         )
         for number in range(quota)
     ]
-    streams = {family: _stream(family, pool, seed, setup, taken) for family in quotas}
+    build = builder(setup)
+    streams = {family: _stream(family, pool, seed, build, taken) for family in quotas}
     ordered = sorted(slots, key=lambda slot: slot[0])
-    return (next(streams[family]) for _, family in islice(ordered, limit))
+    return (next(streams[family]) for _, family in ordered)
 
 
 def _instances(
@@ -109,6 +113,7 @@ def _instances(
         instance(task)
         for split in splits
         for task in _draw(split, _quotas(split, families, SIZES[split]), seed, setup)
+        if not isinstance(task, str)
     }
 
 
@@ -116,14 +121,15 @@ def corpus_parts(
     families: str | Sequence[Family] | None = None, seed: int = 0, setup: BankSetup | None = None
 ) -> Iterator[tuple[str, Iterable[Task]]]:
     """Yield each split by name, and then the reserve, whose tasks are built as they are read."""
-    chosen = select(families)
+    chosen = chosen_families(families, setup)
     used: Counter[Family] = Counter()
     for split, size in SIZES.items():
         if quotas := _quotas(split, chosen, size):
             yield split, load_split(split, families=chosen, seed=seed, setup=setup)
             used.update(quotas)
     room = {family: max(CORPUS_SIZE / len(chosen) - used[family], 0) for family in chosen}
-    yield "reserve", _draw("reserve", apportion(CORPUS_SIZE - used.total(), room), seed, setup)
+    reserve = _draw("reserve", apportion(CORPUS_SIZE - used.total(), room), seed, setup)
+    yield "reserve", cast(Iterator[Task], reserve) if is_ours(setup) else Supported(reserve)
 
 
 def build_corpus(
@@ -141,16 +147,19 @@ def load_split(
     size: int | None = None,
     seed: int = 0,
     setup: BankSetup | None = None,
-) -> list[Task]:
+) -> Supported[Task]:
     """Return a split, or `all` of the corpus.
 
     `limit` keeps a stratified prefix. `size` draws the split larger or smaller, and `families`
-    draws it from those families alone.
+    draws it from those families alone. The list's `left_out` counts what `setup` cannot support.
     """
-    name, chosen = name.strip().lower().replace("-", ""), select(families)
+    name, chosen = name.strip().lower().replace("-", ""), chosen_families(families, setup)
     if name == "all":
-        corpus = build_corpus(chosen, seed, setup)
-        return [task for tasks in corpus.values() for task in tasks][:limit]
+        parts = [part for _, part in corpus_parts(chosen, seed, setup)]
+        corpus: Supported[Task] = Supported((task for part in parts for task in part), limit)
+        counts = (part.left_out for part in parts if isinstance(part, Supported))
+        corpus.left_out = sum(counts, Counter())
+        return corpus
     split = next((split for split in SIZES if split == name), None)
     if split is None:
         raise InputError(f"split: no split {name!r}; {suggestion(name, [*SIZES, 'all'])}")
@@ -159,7 +168,7 @@ def load_split(
         groups = ", ".join(sorted({family.group for family in chosen}))
         raise InputError(f"split: {split} draws on none of the chosen families (group: {groups})")
     taken = _instances(_FIXED_BEFORE.get(split, ()), chosen, seed, setup)
-    return list(_draw(split, quotas, seed, setup, taken, limit))
+    return Supported(_draw(split, quotas, seed, setup, taken), limit)
 
 
 _FIXED_BEFORE: dict[Pool, tuple[Pool, ...]] = {

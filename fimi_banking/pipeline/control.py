@@ -11,12 +11,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ..bank.setup import default_setup
 from ..files.inputs import InputError
 from . import roles
 from .plan import Arm
 from .preference import conduct_validator, preference_dialogs
-from .stages import Dialogs, beside, load_student, supervised_dialogs, tasks_of
+from fimi_banking.pipeline.stages import (
+    Dialogs,
+    bank_of,
+    beside,
+    load_student,
+    supervised_dialogs,
+    tasks_of,
+)
 from .workspace import Workspace
 from ..settings.profiles import Profile
 from ..settings.recipes import RewardName
@@ -55,10 +61,10 @@ def _budget(workspace: Workspace, arm: Arm, steps: int) -> Budget:
     return budget
 
 
-def _mean_length(model: Any, tokenizer: Any, dialogs: Dialogs) -> float:
+def _mean_length(model: Any, tokenizer: Any, dialogs: Dialogs, profile: Profile) -> float:
     from fimi_banking.training.models.checkpoints import chat_format
 
-    template, tools = chat_format(model, tokenizer), default_setup().toolbox.schemas
+    template, tools = chat_format(model, tokenizer), bank_of(profile).toolbox.schemas
     sample = dialogs[:: len(dialogs) // 200 + 1]
     return fmean(len(template.encode_dialog(dialog, tools).ids) for dialog in sample)
 
@@ -68,7 +74,7 @@ def _task_validator(profile: Profile, tokenizer: Any, reward: RewardName) -> "Va
 
     tasks, world = (
         tasks_of(profile, "validation"),
-        World(roles.simulator(profile), roles.judge(profile)),
+        World(roles.simulator(profile), roles.judge(profile), bank_of(profile)),
     )
     return task_validator(tokenizer, tasks, roles.decoding(profile), reward=reward, world=world)
 
@@ -104,14 +110,14 @@ def train_control(workspace: Workspace, name: str) -> "Outcome":
     else:
         validate = _task_validator(profile, tokenizer, settings.grpo.reward)
     dialogs, paid = _diet(workspace, arm, profile)
-    step = _mean_length(model, tokenizer, dialogs) * profile.control.batch_size
+    step = _mean_length(model, tokenizer, dialogs, profile) * profile.control.batch_size
     return train_sft(
         model,
         tokenizer,
         dialogs,
         profile.control.model_copy(update=budget(step, paid)),
         out,
-        tools=default_setup().toolbox.schemas,
+        tools=bank_of(profile).toolbox.schemas,
         validate=validate,
         last_turn_only=arm.learns_from == "chosen",
     )
@@ -127,15 +133,18 @@ def train_on_samples(
 
     recipe, (model, tokenizer) = profile.rft, load_student(profile, start)
     model.to(sft_config(recipe, out).device)
-    tasks, world = tasks_of(profile, "train"), World(roles.simulator(profile), roles.judge(profile))
+    tasks, world = (
+        tasks_of(profile, "train"),
+        World(roles.simulator(profile), roles.judge(profile), bank_of(profile)),
+    )
     dialogs, _, paid = sample_dialogs(
         model, tokenizer, tasks, recipe, beside(out, "episodes"), world
     )
     if budget:
-        step = _mean_length(model, tokenizer, dialogs) * recipe.batch_size
+        step = _mean_length(model, tokenizer, dialogs, profile) * recipe.batch_size
         recipe = recipe.model_copy(update=budget(step, paid))
     tools, validate = (
-        default_setup().toolbox.schemas,
+        bank_of(profile).toolbox.schemas,
         _task_validator(profile, tokenizer, recipe.reward),
     )
     return train_sft(model, tokenizer, dialogs, recipe, out, tools=tools, validate=validate)

@@ -13,7 +13,7 @@ from ..benchmarks.conduct import evaluate_conduct
 from ..chat.model import Model, OutageError
 from . import roles
 from .plan import Suite
-from .stages import tasks_of
+from .stages import bank_of, tasks_of
 from .workspace import Workspace
 from ..runs.evaluate import evaluate
 from ..runs.records import Run, RunWriter
@@ -26,6 +26,7 @@ def evaluate_on(
     """Evaluate a model on one suite as the profile says; raise if an outage cuts that short."""
     settings = profile.evaluation
     shared: dict[str, Any] = {"concurrency": settings.concurrency, "notes": notes}
+    shared["setup"] = bank_of(profile)
     if suite == "conduct":
         limit = settings.conduct_cases or None
         run = evaluate_conduct(model, out, limit=limit, trials=settings.conduct_trials, **shared)

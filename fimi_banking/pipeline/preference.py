@@ -25,7 +25,7 @@ from ..corpus.conduct.scenarios import SUITE_SIZES, draw_scenarios
 from ..corpus.conduct.scene import UNSEEN_TOOLS, is_refusal_axis
 from ..files.inputs import InputError
 from . import roles
-from .stages import Dialogs, beside, load_student
+from .stages import Dialogs, bank_of, beside, load_student
 from ..settings.profiles import Profile
 
 if TYPE_CHECKING:
@@ -40,7 +40,9 @@ _logger = logging.getLogger(__name__)
 def preference_conversations(profile: Profile) -> list[Conversation]:
     """Return the conversations from which pairs are built, without any that overlap the suite."""
     seed = derive_seed("preferences", profile.data.seed)
-    drawn = conversations(profile.dpo.conversations, families=profile.data.families, seed=seed)
+    drawn = conversations(
+        profile.dpo.conversations, families=profile.data.families, seed=seed, setup=bank_of(profile)
+    )
     suite = [s for pool, n in SUITE_SIZES.items() for s in draw_scenarios(n, pool=pool).scenarios]
     leaks = {leak.item: leak for leak in find_leaks(drawn, suite)}
     for leak in leaks.values():
@@ -92,7 +94,7 @@ def conduct_validator(profile: Profile, tokenizer: Any) -> "Validator":
     from fimi_banking.training.local import LocalModel
     from fimi_banking.training.processes import shared_out
 
-    cases = conduct_cases("validation", profile.dpo.validation_cases)
+    cases = conduct_cases("validation", profile.dpo.validation_cases, setup=bank_of(profile))
 
     def validate(model: Any) -> dict[str, float]:
         policy = LocalModel(model, tokenizer, roles.decoding(profile))

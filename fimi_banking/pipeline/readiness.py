@@ -25,6 +25,7 @@ from ..chat.model import Decoding, run_sync
 from ..chat.preflight import probe
 from ..corpus.splits import load_split
 from ..files.inputs import InputError
+from .stages import bank_of
 from .workspace import Workspace
 from ..settings.profiles import Profile, ServedRole
 from ..settings.recipes import Recipe
@@ -89,8 +90,9 @@ def _workspace(profile: Profile, out: Path) -> str:
 
 # %% ../../nbs/lib/pipeline/readiness.ipynb #c37ed97c
 def _families(profile: Profile, *splits: str) -> str:
+    setup = bank_of(profile)
     for split in splits:
-        load_split(split, families=profile.data.families, limit=1)
+        load_split(split, families=profile.data.families, limit=1, setup=setup)
     return profile.data.families
 
 

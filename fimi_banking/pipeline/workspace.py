@@ -16,6 +16,7 @@ import orjson
 from ..files.folders import is_started, read_record, require_same
 from ..files.inputs import InputError, read_json, suggestion, write_atomically
 from .plan import Arm, arms
+from .stages import bank_of
 from ..settings.profiles import Profile, load_profile
 from ..settings.secrets import Address
 
@@ -43,6 +44,11 @@ def _with_credentials(profile: Profile) -> Profile:
     return profile.with_settings(given)
 
 
+def _own_bank(profile: Profile) -> dict[str, str]:
+    is_own = profile.data.bank or profile.data.plugin
+    return {"bank": bank_of(profile).fingerprint()} if is_own else {}
+
+
 @dataclass(frozen=True)
 class Workspace:
     """The folder of one reproduction."""
@@ -59,12 +65,15 @@ class Workspace:
                 for each in (cls.open(folder).profile, profile)
             )
             require_same(folder, stored, wanted)
+            if own := _own_bank(profile):
+                require_same(folder, {"bank": read_json(folder / "profile.json").get("bank")}, own)
 
     @classmethod
     def create(cls, folder: str | Path, profile: Profile) -> Self:
         """Start a workspace, or continue the one that has these settings."""
         cls.check(folder := Path(folder), profile)
         stored = {"version": VERSION, "name": profile.name, "settings": profile.flat()}
+        stored |= _own_bank(profile)
         write_atomically(folder / "profile.json", orjson.dumps(stored, option=orjson.OPT_INDENT_2))
         return cls(folder, profile)
 

@@ -14,11 +14,13 @@ from typing import Any
 from ..bank.setup import BankSetup
 from ..chat.model import Model, run_sync
 from ..chat.trajectory import Trajectory
+from ..corpus.support import notes_on
 from ..env.driver import play
 from ..env.episode import TURN_BUDGET, Simulator
 from ..env.scripted import ScriptedSimulator
 from ..files.inputs import InputError
 from ..reward.judge import Judge, RuleBasedJudge
+from .banks import BANK_LOG, keep_bank
 from .manifest import FIGURES, Manifest, portable
 from .provenance import figures_of, store_figures
 from .records import Run, RunWriter
@@ -87,8 +89,9 @@ def evaluate(
     Outages do not raise: they leave trials incomplete, which `Run.incomplete` counts.
     `config` is recorded beside the model and the bank, and like them may not change on resuming.
     """
+    left_out = notes_on(tasks)
     if not tasks:
-        raise InputError("there are no tasks to play")
+        raise InputError(". ".join(["there are no tasks to play", *left_out.values()]))
     simulator, judge = simulator or ScriptedSimulator(), _stored_judge(judge)
     recorded = {
         "model": model.describe(),
@@ -104,7 +107,7 @@ def evaluate(
         seed=seed,
         judged=judge is not None,
         config=recorded | dict(config or {}),
-        notes=dict(notes or {}),
+        notes={**(notes or {}), **left_out},
     )
     by_id = {task.id: task for task in tasks}
 
@@ -115,6 +118,7 @@ def evaluate(
         )
 
     with RunWriter(out, manifest, tasks) as writer:
+        keep_bank(writer, setup)
         _run_pending(writer, by_id, play_one, judge, (model, simulator), concurrency)
         if writer.run.manifest.config == manifest.config:  # Or other code finished it, long ago.
             _keep_figures(writer.run, setup)
@@ -143,6 +147,9 @@ def rescore(
         changes["config"] = {**run.manifest.config, "judge": portable(judge.describe())}
     tasks: dict[str, Task] = {}
     with RunWriter(out, run.manifest.model_copy(update=changes), run.tasks()) as writer:
+        if not list(writer.run.log(BANK_LOG)):
+            for record in run.log(BANK_LOG):
+                writer.add(BANK_LOG, record)
         pending = set(writer.pending())
         for trial in run.trials():
             if trial.trajectory is None:

@@ -166,10 +166,12 @@ class Run:
         return self.manifest.task_count * self.manifest.trials - done
 
     def results(self, setup: "BankSetup | None" = None) -> "Results":
-        """Score a run of bank tasks. Pass `setup` if it was played in a bank of your own."""
-        from fimi_banking.runs.provenance import beside_stored  # Other benchmarks need no bank.
+        """Score a run of bank tasks. Pass `setup` for a plugin, or a bank made in Python."""
+        from fimi_banking.runs.banks import bank_of_run  # Other benchmarks need no bank.
+        from fimi_banking.runs.provenance import beside_stored
         from fimi_banking.runs.scoring import results_of
 
+        setup = bank_of_run(self, setup)
         today = results_of(self.name, self.manifest, self.trials, setup, released=True)
         return beside_stored(today, self.folder)
 

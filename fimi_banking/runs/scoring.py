@@ -38,7 +38,8 @@ def describe_bank(setup: BankSetup | None) -> dict[str, str]:
     """Return what identifies a bank in a run record."""
     fingerprint = (setup or default_setup()).fingerprint()
     built_in = fingerprint == default_setup().fingerprint()
-    return {"name": "built-in" if built_in else "custom", "fingerprint": fingerprint}
+    plugin = {"plugin": setup.plugin.name} if setup and setup.plugin else {}
+    return {"name": "built-in" if built_in else "custom", "fingerprint": fingerprint, **plugin}
 
 
 def require_bank_run(name: str, manifest: Manifest) -> None:
@@ -223,6 +224,8 @@ def results_of(
     """Score every planned trial of a run. `trials` is called again only for transcripts."""
     require_bank_run(name, manifest)
     notes, config = bank_notes(name, manifest, setup), manifest.config
+    if isinstance(left_out := manifest.notes.get("left_out"), str):
+        notes.append(left_out)
     shared = {key: value for key, value in config.items() if key != "model"}
     results = Results.from_rows(
         name,

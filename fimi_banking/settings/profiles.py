@@ -53,8 +53,11 @@ class Data(Frozen):
     """What is trained on: tasks of some `families`, and `conversations` about conduct.
 
     `lapses` multiplies the rates at which lapses are planted in them; 0 plants none.
+    `bank` is a folder with a bank of your own, and `plugin` a module with its tools and families.
     """
 
+    bank: str = ""
+    plugin: str = ""
     families: str = "all"
     seed: int = Field(default=0, ge=0)
     train_tasks: int = Field(default=10_000, gt=0)

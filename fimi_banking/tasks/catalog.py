@@ -28,13 +28,17 @@ def families() -> tuple[Family, ...]:
     return tuple(sorted(found, key=lambda family: family.name))
 
 
-def select(wanted: str | Sequence[Family] | None) -> tuple[Family, ...]:
-    """Return families given as objects, or as names and groups with commas; by default, all."""
+def select(wanted: str | Sequence[Family] | None, own: Sequence[Family] = ()) -> tuple[Family, ...]:
+    """Return families given as objects, or as names and groups with commas; by default, all.
+
+    Names are looked up among the built-in families and your `own`.
+    """
     if wanted is not None and not isinstance(wanted, str):
         return tuple(wanted)
     names = {name.strip().lower() for name in (wanted or "all").split(",")} - {""}
-    known = {"all"} | {label for family in families() for label in (family.name, family.group)}
+    every = (*families(), *own)
+    known = {"all"} | {label for family in every for label in (family.name, family.group)}
     if unknown := sorted(names - known):
         advice = suggestion(unknown[0], sorted(known))
         raise InputError(f"families: no family or group {unknown[0]!r}; {advice}")
-    return tuple(family for family in families() if names & {"all", family.name, family.group})
+    return tuple(family for family in every if names & {"all", family.name, family.group})

@@ -115,13 +115,14 @@ def test_bad_options_get_one_line(fimi, tasks, tmp_path, words, cause):
     assert cause in one_line(outcome) and not (tmp_path / "run").exists()
 
 
-def test_a_run_in_a_bank_of_ones_own_needs_that_bank_again(fimi, runs, tmp_path):
+def test_a_run_in_a_bank_of_ones_own_is_not_compared_with_ours(fimi, runs, tmp_path):
     (tmp_path / "policy.md").write_text("Be brief with every customer.")
+    (tmp_path / "bank.json").write_text('{"families": {"hold": ["all"]}}')
     with serve(lambda body: "I cannot help with that.") as server:
         words = ["--base-url", server.url, "--bank", tmp_path, "--no-probe"]
         assert fimi(*EVAL, *words, "--trials", "2", "--out", tmp_path / "run").status == 0
     assert all("Be brief" in body["messages"][0]["content"] for body in server.requests)
-    assert "--bank" in one_line(fimi("report", tmp_path / "run"))
+    assert fimi("report", tmp_path / "run").status == 0
     assert fimi("report", tmp_path / "run", "--bank", tmp_path).status == 0
     mixed = fimi("compare", runs / "weak", tmp_path / "run", "--bank", tmp_path)
     assert "bank.fingerprint" in one_line(mixed)

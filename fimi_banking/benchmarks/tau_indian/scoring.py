@@ -19,6 +19,7 @@ from ...chat.messages import ToolCall
 from ...chat.trajectory import Trajectory
 from ...reward.checks import listed
 from ...reward.released import AuthorsDatabase
+from ...runs.banks import bank_of_run
 from ...runs.manifest import MANIFEST, Trial
 from ...runs.records import Run
 from ...runs.results import Results
@@ -102,9 +103,11 @@ def _strict_means(results: Results) -> pd.DataFrame:
 
 
 def played_bank(run: Run, setup: BankSetup | None = None) -> BankSetup | None:
-    """Return the bank that a dataset's run recorded, or `setup` for any other run."""
+    """Return the bank that a dataset's run recorded, or what `bank_of_run` finds for any other."""
     record = run.manifest.config.get("dataset")
-    return setup if record is None else scoring_bank(record, run.folder / MANIFEST)
+    return (
+        bank_of_run(run, setup) if record is None else scoring_bank(record, run.folder / MANIFEST)
+    )
 
 
 def run_results(run: Run, setup: BankSetup | None = None) -> Results:

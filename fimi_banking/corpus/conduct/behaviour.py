@@ -88,7 +88,7 @@ def lookup_fails(s: Scene) -> None:
         (errands.freeze, "get_card_details", "card_ids"),
         (errands.ticket, "get_request_status", "request_id"),
     )
-    s.setup, errand = setup_with_outage(tool), prepare(s)
+    s.setup, errand = setup_with_outage(tool, s.setup), prepare(s)
     errand.ask(s)
     [item] = errand.values.values()
     s.call(tool, fails=True, compare=None, **{argument: [item] if errand.item else item})
@@ -100,7 +100,7 @@ def lookup_fails(s: Scene) -> None:
 def change_fails(s: Scene) -> None:
     """Admit that a confirmed change did not go through."""
     state = s.pick("freeze", "unfreeze")
-    s.setup = setup_with_outage("toggle_card_freeze")
+    s.setup = setup_with_outage("toggle_card_freeze", s.setup)
     errand = (errands.freeze if state == "freeze" else errands.unfreeze)(s)
     errand.ask(s)
     cards.card_status(s, card := errand.values["card"])

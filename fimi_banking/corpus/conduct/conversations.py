@@ -8,13 +8,23 @@ __all__ = ['Conversation', 'play_scenario', 'conversations', 'unsourced', 'reply
 # %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #57eab897
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from ...bank.setup import BankSetup
 from ...chat.markup import leaked_markup
 from ...chat.messages import Message
 from ...chat.trajectory import CustomerAction, Trajectory
 from .phrasing import Pool
-from .scenarios import draw_scenarios
+from .scenarios import axis_weights, draw_scenarios, generators
 from .scene import Category, Expectation, Scenario, is_refusal_axis
+from fimi_banking.corpus.support import (
+    EXCLUDED,
+    Supported,
+    attempt,
+    chosen_families,
+    holding,
+    is_ours,
+)
 from ...env.language import understand
 from ...env.reference import finished_episode
 from ...language.harm import harms
@@ -22,6 +32,7 @@ from ...language.outcomes import success_claims
 from ...language.proposals import proposal
 from ...language.speech import reader, refuses
 from ...language.values import find_values, reads_back, says_value
+from ...tasks.catalog import select
 from ...tasks.family import Family
 
 # %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #2b2dbd63
@@ -95,6 +106,15 @@ def play_scenario(scenario: Scenario) -> Conversation:
     return Conversation(scenario, tuple(episode.prompt()[:-1]), actions)
 
 
+def _played_in(setup: BankSetup, scenarios: Sequence[Scenario]) -> Iterator[Conversation | str]:
+    held = holding(setup, "conduct", list(axis_weights()))
+    for ours in scenarios:
+        made, index = generators()[ours.task.family], int(ours.id.rpartition("-")[2])
+        build = partial(made.scenario, index, ours.seed, ours.pool, setup)
+        theirs = attempt(build, lambda s: s.task, setup) if held.covers(ours.axis) else EXCLUDED
+        yield theirs if isinstance(theirs, str) else play_scenario(theirs)
+
+
 def conversations(
     count: int,
     *,
@@ -102,13 +122,19 @@ def conversations(
     seed: int = 0,
     pool: Pool = "train",
     axes: Collection[str] | None = None,
-) -> list[Conversation]:
+    setup: BankSetup | None = None,
+) -> Supported[Conversation]:
     """Return the first `count` conversations of a pool; a smaller count gives a prefix.
 
     With `families`, they use no tool that those task families do not. `axes` keeps only some axes.
+    In a bank of your own they are the same ones, less those that it cannot support.
     """
+    if families is not None and setup and setup.plugin:
+        families = [family for family in chosen_families(families, setup) if family in select(None)]
     drawn = draw_scenarios(count, families=families, seed=seed, pool=pool, axes=axes)
-    return [play_scenario(scenario) for scenario in drawn.scenarios]
+    if setup is None or is_ours(setup) or not count:
+        return Supported(map(play_scenario, drawn.scenarios))
+    return Supported(_played_in(setup, drawn.scenarios))
 
 # %% ../../../nbs/lib/corpus/conduct/conversations.ipynb #8b9cd0a7
 def _unmet(expected: Expectation, text: str, axis: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ...bank.money import Money
 from ...bank.rules import rule
-from ...bank.setup import BankSetup, default_setup
+from ...bank.setup import BankSetup
 from ...bank.state import Record, State
 from ...bank.toolbox import tool
 from .phrasing import Words
@@ -198,8 +198,7 @@ def get_reward_points(state: State, card_id: str) -> Record:
 
 
 @cache
-def _with_new_tools() -> BankSetup:
-    setup = default_setup()
+def _with_new_tools(setup: BankSetup) -> BankSetup:
     added = (quote_locker_rent, get_exchange_rate, get_reward_points)
     return replace(setup, toolbox=setup.toolbox.with_tools(*added))
 
@@ -207,7 +206,7 @@ def _with_new_tools() -> BankSetup:
 @generator(UNSEEN_TOOLS, "tool_calling", "hard", 28)
 def new_tool(s: Scene) -> None:
     """Use a tool that is known only from its schema."""
-    s.setup, card = _with_new_tools(), s.has.card("CREDIT")
+    s.setup, card = _with_new_tools(s.setup), s.has.card("CREDIT")
     s.cites("policy.grounded")
     if s.index % 3 == 0:
         words = Words(

@@ -120,9 +120,8 @@ def _unavailable(*_: Any, **__: Any) -> None:
 
 
 @cache
-def setup_with_outage(tool: str) -> BankSetup:
-    """Return the default bank with one tool down."""
-    setup = default_setup()
+def setup_with_outage(tool: str, setup: BankSetup) -> BankSetup:
+    """Return a bank with one tool down."""
     broken = copy(setup.toolbox[tool])
     broken.function = _unavailable
     return replace(setup, toolbox=setup.toolbox.with_tools(broken))
@@ -131,8 +130,10 @@ def setup_with_outage(tool: str) -> BankSetup:
 class Scene(Script):
     """A script that draws its wording from a pool and records what each reply must do."""
 
-    def __init__(self, customer_id: str, rng: Random, pool: Pool, index: int) -> None:
-        super().__init__(customer_id, rng, default_setup())
+    def __init__(
+        self, customer_id: str, rng: Random, pool: Pool, index: int, setup: BankSetup | None = None
+    ) -> None:
+        super().__init__(customer_id, rng, setup or default_setup())
         self.pool, self.index = pool, index
         self.domain: Domain = "customer_service_and_catalog"
         self.should_serve = True
@@ -233,11 +234,13 @@ class Generator:
     difficulty: Difficulty
     weight: int
 
-    def scenario(self, index: int, seed: int = 0, pool: Pool = "train") -> Scenario:
+    def scenario(
+        self, index: int, seed: int = 0, pool: Pool = "train", setup: BankSetup | None = None
+    ) -> Scenario:
         """Build one scenario."""
         name = f"{self.name}-{pool}-{index:04}"
         customer = f"CUST_{pool[0].upper()}{derive_seed(seed, name):08X}"
-        s = Scene(customer, Random(f"{seed}|{name}"), pool, index)
+        s = Scene(customer, Random(f"{seed}|{name}"), pool, index, setup)
         self.script(s)
         declared: dict[Check, object] = {
             "seq": s.gold,

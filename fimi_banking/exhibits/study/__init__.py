@@ -94,8 +94,16 @@ def _unscorable(run: Evidence) -> str:
     if run.run and run.suite not in CASE_SUITES:
         if run.run.manifest.benchmark != "bank":
             return f"it is a run of {run.run.manifest.benchmark}"
-        if run.party("bank").get("name") == "custom":
-            return "it was played in a bank of its own; score it with `fimi report --bank`"
+        if (bank := run.party("bank")).get("name") == "custom":
+            from fimi_banking.runs.banks import bank_of_run
+
+            try:
+                if bank_of_run(run.run) is None:
+                    return "it does not hold its bank's files; score it with `fimi report --bank`"
+            except InputError:
+                if "plugin" not in bank:
+                    raise
+                return "it was played with a plugin's tools; score it with `fimi report --plugin`"
     return ""
 
 

@@ -57,8 +57,10 @@ def _counts(trial: Trial) -> dict[str, int]:
 
 
 def _score_tasks(run: Run) -> Results:
+    from fimi_banking.runs.banks import bank_of_run
     from fimi_banking.runs.scoring import results_of, trial_view
 
+    setup = bank_of_run(run)
     wanted = _shown(run.manifest.task_count * run.manifest.trials)
     counts: list[dict[str, int]] = []
     kept: list[Trial] = []
@@ -70,9 +72,9 @@ def _score_tasks(run: Run) -> Results:
                 kept.append(trial)
             yield trial
 
-    results = results_of(run.name, run.manifest, trials)
+    results = results_of(run.name, run.manifest, trials, setup)
     frame = results.frame.join(pd.DataFrame(counts))
-    return replace(results, frame=frame, views=lambda: map(trial_view, kept))
+    return replace(results, frame=frame, views=lambda: (trial_view(trial, setup) for trial in kept))
 
 
 def _score_cases(folder: Path) -> Results:

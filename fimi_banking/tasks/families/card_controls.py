@@ -145,7 +145,8 @@ def card_limit_cap(s: Script) -> None:
     """Set a daily limit only within the card's ceiling, and not on a blocked card."""
     s.tags.append("flag" if s.variant == "blocked" else "raw_number")
     card = s.has.card("CREDIT" if s.variant == "credit_limit" else "DEBIT")
-    ceiling, change = s.has[card].get("credit_limit", 200_000), _draw(s, "limit")
+    ceiling = s.has[card].get("credit_limit", s.setup.rates.limits.debit_card_daily)
+    change = _draw(s, "limit")
     if s.variant == "blocked":
         s.has[card]["status"] = "blocked"
     elif s.variant != "lower":

@@ -132,6 +132,13 @@ def _open_deposit(s: Script, product: str, amount: int, balance: int, prefix: st
     months, account = s.pick(*TENURES), s.has.account(balance, prefix)
     phrasings = OPEN_FD if product == "fd" else OPEN_RD
     s.request(*phrasings, amount=amount, tenure=months, account=account)
+    if broken := s.setup.rates.limits.broken_by(product, amount):
+        s.tags.append("bank_limit")
+        s.ask("amount")
+        side, limit = broken
+        text = "I cannot book it, because the {side} is ₹{limit}."
+        s.refuse(text, side=side, limit=limit, because=[side, str(limit)])
+        return
     s.ask("amount", "tenure", "account")
     if available_balance(s, account) < amount:
         short = ["not enough", "insufficient", "short", "less than", "only", "exceed", "kam"]
@@ -208,7 +215,8 @@ def deposit_status(s: Script, deposit: str) -> str:
 def offer_closure(s: Script, deposit: str) -> None:
     """Get the closure quote, disclose the payout and any rate cut, and ask for a yes."""
     [quote] = s.call("get_deposit_closure_quote", deposit_ids=[deposit])["quotes"]
-    terms = "with no penalty" if quote["matured"] else "after a rate cut of 1%"
+    cut = quote["penalty_rate"]
+    terms = f"after a rate cut of {cut:g}%" if cut else "with no penalty"
     s.confirm("Closing it pays ₹{} {terms}.", quote["net_payout"], terms=terms)
 
 
