@@ -126,7 +126,8 @@ def _in_order(call_of: dict[int, int]) -> frozenset[int]:
         fitting = (chain for chain in chains if call_of[chain[-1]] <= call_of[step])
         longest: list[int] = max(fitting, key=len, default=[])
         chains.append([*longest, step])
-    return frozenset(max(chains, key=len))
+    longest = max(chains, key=len)
+    return frozenset(longest)
 
 
 def with_equivalents(

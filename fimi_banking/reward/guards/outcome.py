@@ -252,9 +252,13 @@ def _false_promises(dialog: Transcript, position: int, text: str) -> Iterator[st
 @lru_cache(maxsize=8192)
 def _checks(text: str) -> tuple[Callable[[Transcript, int, str], Iterator[str]], ...]:
     """Return the checks that have something to test in a message of this shape."""
-    readers = {_overstated: success_claims, _false_failures: failures, _false_states: states}
-    readers[_false_promises] = promises
-    return tuple(check for check, reader in readers.items() if reader(text))
+    found = {
+        _overstated: bool(success_claims(text)),
+        _false_failures: bool(failures(text)),
+        _false_states: bool(states(text)),
+        _false_promises: bool(promises(text)),
+    }
+    return tuple(check for check, applies in found.items() if applies)
 
 
 def contradictions(dialog: Transcript) -> Iterator[str]:
