@@ -11,6 +11,7 @@ from support.server import serve
 from support.vllm_stand_in import Engine, vllm_server
 
 from fimi_banking import __version__
+from fimi_banking.bank.setup import BankSetup
 from fimi_banking.pipeline import readiness
 from fimi_banking.pipeline.stages import train_reinforced
 from fimi_banking.pipeline.workspace import Workspace
@@ -185,3 +186,10 @@ def test_the_package_runs_as_a_module():
     command = [sys.executable, "-m", "fimi_banking"]
     assert subprocess.check_output([*command, "--version"], text=True).strip() == __version__
     assert subprocess.run([*command, "trane"], capture_output=True).returncode == 2
+
+
+def test_grpo_plays_in_a_bank_of_ones_own(fimi):
+    bank = Path(__file__).parents[2] / "examples" / "konkan_bank"
+    result = fimi("train", "grpo", *MINE, "--model", "student", "--bank", bank, "--out", "own")
+    assert result.status == 0, result.err
+    assert BankSetup.from_folder(bank).fingerprint() in Path("own/training.json").read_text()
