@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--limit", metavar="N", type=options.number(int, 1), help="only N tasks of each split")
     rewards = ["paper", "strict", "guarded", "action_db"]
     add("--reward", type=str.lower, choices=rewards, help="of a run (default: paper)")
-    add("--bank", metavar="DIR", help="a folder with a bank of your own")
+    options.add_bank_options(parser, data=False)
 
 
 def _export_tasks(arguments: argparse.Namespace) -> str:
