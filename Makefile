@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup reproduce figures keep lab export test lint unit notebooks smoke
+.PHONY: help setup reproduce figures keep lab export test lint unit notebooks smoke frameworks
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -50,6 +50,13 @@ unit: $(READY)
 # The papermill notebooks run in `smoke`; these are all the others.
 notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|experiments|paper)'
+
+frameworks:  ## Check the Inspect, verifiers and OpenEnv adapters, each in its own environment
+	set -e; for name in inspect verifiers openenv; do \
+	  $(PYTHON) -m venv out/frameworks/$$name; \
+	  out/frameworks/$$name/bin/python -m pip install --quiet ".[$$name]"; \
+	  out/frameworks/$$name/bin/python tests/check_framework.py $$name; \
+	done
 
 smoke: $(READY)
 	$(BIN)/pytest --quiet tests/pipeline/test_smoke.py

@@ -31,7 +31,8 @@ LAYERS = [
         "corpus",
         "runs",
     ),
-    *("benchmarks", "training", "exhibits", "pipeline", "serve", "speed", "cli", "__main__"),
+    *("benchmarks", "integrations", "training", "exhibits", "pipeline", "serve", "speed"),
+    *("api", "cli", "__init__", "__main__"),
 ]
 HEAVY = {"accelerate", "datasets", "lm_eval", "peft", "torch", "transformers", "trl", "vllm"}
 PAPERMILL = sorted(
@@ -42,9 +43,7 @@ PAPERMILL = sorted(
 
 
 def modules(package):
-    written = (
-        p for p in package.rglob("*.py") if p.stat().st_size and p != package / "__init__.py"
-    )
+    written = (path for path in package.rglob("*.py") if path.stat().st_size)
     return sorted(path.relative_to(package) for path in written)
 
 

@@ -81,6 +81,7 @@ class GrpoRecipe(Recipe):
     tasks_per_step: int = Field(default=16, gt=0)
     temperature: float = Field(default=1.0, gt=0)
     entropy_bonus: float = Field(default=0.005, ge=0)
+    kl_coefficient: float = Field(default=0.0, ge=0)
     max_turn_tokens: int = Field(default=4096, gt=0)
     turn_budget: int = Field(default=40, gt=0)
     skip_flat_groups: bool = True

@@ -9,6 +9,9 @@ __all__ = ['grpo_config', 'trl_batch', 'is_flat', 'train_grpo']
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
@@ -20,12 +23,15 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
+from trl.trainer.utils import add_fused_lm_head
 
 from ..bank.setup import BankSetup, default_setup
 from ..chat.model import Decoding, derive_seed
 from ..env.episode import Simulator
 from ..env.scripted import ScriptedSimulator
 from ..files.inputs import InputError
+from ..files.modules import describe_function
+from ..integrations.rewards import Reward, require_reward
 from ..reward.judge import Judge, RuleBasedJudge
 from ..runs.manifest import portable
 from ..settings.recipes import GrpoRecipe
@@ -34,6 +40,7 @@ from .generation.rollouts import Rollout, World, summarise
 from .generation.vllm_rollouts import VllmPolicy
 from .local import LocalModel
 from .models.checkpoints import chat_format
+from .models.plain_head import use_plain_head
 from .models.templates import ChatFormat
 from .record import Outcome
 from .sft import shuffled
@@ -128,12 +135,27 @@ def _without_flat_rows(inputs: dict[str, Any], accelerator: Any) -> dict[str, An
 # %% ../../nbs/lib/training/grpo.ipynb #05fd75b7
 class _Trainer(StageTrainer, GRPOTrainer):
     recipe: GrpoRecipe
+    reference: Any = None
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         if self.recipe.skip_flat_groups:
             inputs = _without_flat_rows(inputs, self.accelerator)
         self._sampled = inputs["completion_mask"] * inputs["tool_mask"]
-        return super()._compute_loss(model, inputs)
+        if self.recipe.kl_coefficient:
+            inputs = inputs | {"ref_per_token_logps": self._reference_logprobs(inputs)}
+        self.beta = self.recipe.kl_coefficient
+        loss = super()._compute_loss(model, inputs)
+        self.beta = 0.0
+        return loss
+
+    def _reference_logprobs(self, inputs: dict[str, Any]) -> Any:
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+        adapted = self.reference is None
+        model = self.accelerator.unwrap_model(self.model) if adapted else self.reference
+        with torch.no_grad(), model.disable_adapter() if adapted else nullcontext():
+            return self._get_per_token_logps_and_entropies(
+                model.to(ids.device), ids, ids, self._sampled.shape[1], compute_aux_loss=False
+            )[0]
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Any, attention_mask: Any, length: int, **options: Any
@@ -195,9 +217,11 @@ def train_grpo(
     *,
     heldout: Sequence[Task] = (),
     setup: BankSetup | None = None,
+    reward: Reward | None = None,
 ) -> Outcome:
     """Train on episodes of `tasks`, and keep the checkpoint that does best on `validation`.
 
+    `reward`, a name or a function, replaces the recipe's in training and in validation.
     `heldout` tasks are played at each checkpoint for the log alone, under the paper's reward.
     """
     if not tasks or not validation:
@@ -206,15 +230,20 @@ def train_grpo(
     for (first, ours), (second, theirs) in combinations(splits.items(), 2):
         if shared := {task.id for task in ours} & {task.id for task in theirs}:
             raise InputError(f"task {min(shared)} is in both the {first} and the {second} tasks")
+    if reward is not None and not callable(reward):
+        require_reward(reward)
+        recipe = recipe.model_copy(update={"reward": reward})
     template, config = chat_format(model, tokenizer), grpo_config(recipe, out)
     template.require_tools()
     if recipe.rollouts == "local" and is_sharded(config):
         raise InputError("rollouts: sharded weights need vllm_server or vllm_colocate")
+    if recipe.kl_coefficient and is_sharded(config):
+        raise InputError("kl_coefficient needs whole weights; launch without ZeRO-3 or FSDP")
     if config.use_vllm and not vllm_generation.is_vllm_available():
         raise InputError(f"rollouts: {recipe.rollouts} needs vLLM, which is not installed")
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     logging.getLogger(GRPOTrainer.__module__).addFilter(_is_news)
-    world = World(simulator, judge, setup, recipe.turn_budget)
+    world = World(simulator, judge, setup, recipe.turn_budget, reward if callable(reward) else None)
     order = shuffled(len(tasks), recipe.steps * recipe.tasks_per_step, recipe.seed)
     built: list[_Trainer] = []
 
@@ -230,7 +259,7 @@ def train_grpo(
         policy = built[0].policy(current, template, recipe.validation_temperature)
         measures = world.validate(policy, validation, recipe.reward, seed=0)
         if heldout:
-            watched = world.validate(policy, heldout, "paper", seed=0)
+            watched = replace(world, reward=None).validate(policy, heldout, "paper", seed=0)
             for key in ("reward", "pass_rate", "episodes", "outages"):
                 measures[f"heldout_{key}"] = watched[key]
         return measures
@@ -238,7 +267,15 @@ def train_grpo(
     def build(trainable: Any) -> _Trainer:
         plan = Dataset.from_dict({"prompt": list(map(str, order))})
         options = {"processing_class": tokenizer, "rollout_func": roll_out}
+        reference = None
+        if recipe.kl_coefficient and not recipe.lora_rank:
+            reference = deepcopy(model).requires_grad_(False).eval()
+            add_fused_lm_head(
+                reference, temperature=recipe.temperature, outputs=("log_probs", "entropy")
+            )
+            use_plain_head(reference, recipe.temperature)
         built.append(_Trainer(trainable, _episode_reward, config, plan, **options))
+        built[0].reference = reference
         return built[0]
 
     inputs = {
@@ -249,5 +286,6 @@ def train_grpo(
         "bank": (setup or default_setup()).fingerprint(),
         "customer": portable((simulator or ScriptedSimulator()).describe()),
         "judge": portable((judge or RuleBasedJudge()).describe()),
+        "own_reward": describe_function(world.reward) if world.reward else None,
     }
     return run_stage("grpo", model, tokenizer, recipe, config, build, inputs, validate)

@@ -116,7 +116,7 @@ class StageTrainer(Trainer):
 # %% ../../nbs/lib/training/stage.ipynb #aada7c67
 Validator = Callable[[PreTrainedModel], Mapping[str, float]]
 _COMPLETE = ".complete"
-_TRAINER_KEYS = ("loss", "grad_norm", "learning_rate", "entropy", "mean_token_accuracy")
+_TRAINER_KEYS = ("loss", "grad_norm", "learning_rate", "entropy", "kl", "mean_token_accuracy")
 
 
 class _Progress(TrainerCallback):

@@ -21,6 +21,7 @@ from ...chat.model import Decoding, OutageError, run_sync
 from ...chat.trajectory import Trajectory
 from ...env.driver import play
 from ...env.episode import TURN_BUDGET, Simulator
+from ...integrations.rewards import RewardFunction, reward_of
 from ...reward.judge import Judge
 from ...reward.score import Score, score
 from ...settings.recipes import RewardName
@@ -31,13 +32,17 @@ from ..stage import Validator
 # %% ../../../nbs/lib/training/generation/rollouts.ipynb #40d3c375
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One episode. After an outage, `outage` says what was down and there is no score."""
+    """One episode. After an outage, `outage` says what was down and there is no score.
+
+    `own_reward` is the value of a user's reward function, which takes the place of any named one.
+    """
 
     task: Task
     trace: Trace
     trajectory: Trajectory | None = None
     score: Score | None = None
     outage: str = ""
+    own_reward: float | None = None
 
     @property
     def customer_fault(self) -> bool:
@@ -47,14 +52,17 @@ class Rollout:
 
     def training_reward(self, name: RewardName) -> float | None:
         """Return the reward to learn from, or None if the episode says nothing of the policy."""
-        return None if self.score is None or self.customer_fault else self.score.value(name)
+        return None if self.score is None or self.customer_fault else self._value(self.score, name)
+
+    def _value(self, score: Score, name: RewardName) -> float:
+        return score.value(name) if self.own_reward is None else self.own_reward
 
     def measures(self, name: RewardName) -> dict[str, Any]:
         """Return the numbers that a log averages over episodes."""
         if self.score is None or self.trajectory is None:
             return {"outage": self.outage}
         return {
-            "reward": self.score.value(name),
+            "reward": self._value(self.score, name),
             "paper_reward": self.score.reward,
             "pass_rate": self.score.passed,
             f"{self.task.outcome}_pass_rate": self.score.passed,
@@ -87,6 +95,7 @@ class World:
     judge: Judge | None = None
     setup: BankSetup | None = None
     turn_budget: int = TURN_BUDGET
+    reward: RewardFunction | None = None
 
     def roll_out(
         self, policy: LocalModel, trials: Iterable[tuple[Task, int]], seed: int
@@ -129,7 +138,9 @@ class World:
             except OutageError as error:
                 return Rollout(task, Trace(), outage=str(error))
             trace = policy.traces.get(str(number), Trace())
-            return Rollout(task, trace, trajectory, score(task, trajectory, verdicts, self.setup))
+            found = score(task, trajectory, verdicts, self.setup)
+            own = reward_of(self.reward, task, trajectory, found) if self.reward else None
+            return Rollout(task, trace, trajectory, found, own_reward=own)
 
         results = [asyncio.create_task(finish(n, task)) for n, (task, _) in enumerate(trials)]
         was_training = policy.model.training
