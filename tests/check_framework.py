@@ -18,6 +18,7 @@ from support.assistants import Follower
 from support.server import serve
 
 import fimi_banking as fimi
+from fimi_banking.bank.setup import default_setup
 from fimi_banking.chat.model import derive_seed
 from fimi_banking.cli.main import main as fimi_main
 
@@ -41,7 +42,7 @@ def loopback_only(event, details):
 
 def answer(body):
     """Reply by the dialog alone, since no framework passes on our seeds."""
-    assert len(body["tools"]) == len(fimi.load_bank().toolbox)
+    assert len(body["tools"]) == len(default_setup().toolbox)
     seed = derive_seed(body["messages"][1]["content"], len(body["messages"]))
     return FOLLOWER.handle(body | {"seed": seed})
 

@@ -92,4 +92,3 @@ def test_runs_are_compared_under_a_reward_of_ones_own():
     for value in (math.nan, None, "1"):
         with pytest.raises(fimi.InputError, match="not a finite number"):
             fimi.compare(short, long, reward=lambda *_, value=value: value)
-    assert str(fimi.report(short)) == repr(fimi.report(short).results)

@@ -69,7 +69,7 @@ class BankEnv:
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """Start trial 0 of `seed`, or without one the next trial; `options` may name the `trial`."""
+        """Start trial 0 of `seed`, or else the next trial; `options` may name the `trial`."""
         return run_sync(self._then_close(self.areset(seed=seed, options=options)))
 
     def step(self, message: Any) -> Transition:
