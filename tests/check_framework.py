@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 from support.assistants import Follower
-from support.server import serve
+from support.server import completion, serve
 
 import fimi_banking as fimi
 from fimi_banking.bank.setup import default_setup
@@ -44,7 +44,9 @@ def answer(body):
     """Reply by the dialog alone, since no framework passes on our seeds."""
     assert len(body["tools"]) == len(default_setup().toolbox)
     seed = derive_seed(body["messages"][1]["content"], len(body["messages"]))
-    return FOLLOWER.handle(body | {"seed": seed})
+    reply = completion(FOLLOWER.handle(body | {"seed": seed}))
+    reply["usage"]["total_tokens"] = sum(reply["usage"].values())
+    return reply | {"id": f"reply-{seed}", "created": 0, "model": body["model"]}
 
 
 def under_inspect(url):
