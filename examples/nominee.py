@@ -20,11 +20,12 @@ def set_nominee(state: State, account_id: Id, name: Words) -> Record:
     return {"status": "UPDATED", "reference": state.new_id("NOM", account_id)}
 
 
+POLICY = "Look up the account before setting its nominee."
 built_in = default_setup()
 setup = replace(
     built_in,
     toolbox=built_in.toolbox.with_tools(set_nominee),
-    policy=built_in.policy + "\n\nLook up the account before setting its nominee.",
+    policy=f"{built_in.policy}\n\n{POLICY}",
 )
 
 

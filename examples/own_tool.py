@@ -12,7 +12,7 @@ def set_nickname(state: fimi.State, account_id: fimi.Id, nickname: fimi.Words) -
     return {"status": "UPDATED", "reference": state.new_id("NCK", account_id)}
 
 
-@fimi.family("seq", "accounts_kyc", variants=["SB", "CA"])
+@fimi.family("seq", "accounts_kyc", variants=["SB", "CA"], group="shallow")
 def name_account(s: fimi.Script) -> None:
     """Look up an account and give it a nickname."""
     account, name = s.has.account(prefix=s.variant), s.pick("Holiday", "Rainy Day", "Wedding")

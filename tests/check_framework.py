@@ -118,6 +118,5 @@ if __name__ == "__main__":
     assert theirs == ours, {
         id: (ours[id], theirs.get(id)) for id in ours if ours[id] != theirs.get(id)
     }
-    print(
-        f"{name}: {COUNT} rewards equal those of `fimi eval` (mean {sum(ours.values()) / COUNT:.3f})"
-    )
+    mean = sum(ours.values()) / COUNT
+    print(f"{name}: {COUNT} rewards equal those of `fimi eval` (mean {mean:.3f})")

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import pickle
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import fimi_banking as fimi
+from fimi_banking.corpus.gates import task_problems
+from fimi_banking.env.reference import step_message
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -92,3 +95,17 @@ def test_runs_are_compared_under_a_reward_of_ones_own():
     for value in (math.nan, None, "1"):
         with pytest.raises(fimi.InputError, match="not a finite number"):
             fimi.compare(short, long, reward=lambda *_, value=value: value)
+
+
+def test_the_added_tool_and_family_earn_full_reward_in_a_pickled_environment(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    setup = fimi.load_bank(plugin=str(EXAMPLES / "own_tool.py"))
+    tasks = fimi.load_split("heldout", families="name_account", limit=6, setup=setup)
+    assert not list(task_problems(tasks, setup))
+    for task in tasks:
+        env = fimi.BankEnv(task, setup=setup)
+        env.reset(seed=0)
+        for turn, step in enumerate(task.reference):
+            env = pickle.loads(pickle.dumps(env))
+            reward = env.step(step_message(step, turn))[1]
+        assert reward == 1 and env.trajectory.calls[-1].name == "set_nickname"

@@ -101,7 +101,7 @@ class BankEnv:
             self._add(reply)
             if episode.turn == "customer":
                 self._add(await customer.reply(episode.messages))
-            outcome = await self._outcome() if self.done else {}
+            outcome: dict[str, Any] = await self._outcome() if self.done else {}
         except BaseException:
             del self._turns[known:]
             self._replay()
@@ -180,8 +180,9 @@ class BankEnv:
         try:
             return await work
         finally:
-            for party in filter(None, (self.simulator, self.judge)):
-                await party.aclose()
+            await self.simulator.aclose()
+            if self.judge:
+                await self.judge.aclose()
 
 # %% ../../nbs/lib/integrations/bank_env.ipynb #1166be23
 def _reduce_tool(tool: Tool) -> tuple[Any, ...]:
