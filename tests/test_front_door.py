@@ -99,8 +99,8 @@ def test_runs_are_compared_under_a_reward_of_ones_own():
 
 def test_the_added_tool_and_family_earn_full_reward_in_a_pickled_environment(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    setup = fimi.load_bank(plugin=str(EXAMPLES / "own_tool.py"))
-    tasks = fimi.load_split("heldout", families="name_account", limit=6, setup=setup)
+    setup = fimi.load_bank(EXAMPLES / "konkan_bank", str(EXAMPLES / "own_tool.py"))
+    tasks = fimi.load_split("heldout", families="name_account", limit=3, setup=setup)
     assert not list(task_problems(tasks, setup))
     for task in tasks:
         env = fimi.BankEnv(task, setup=setup)

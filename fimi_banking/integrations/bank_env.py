@@ -28,6 +28,7 @@ from ..files.inputs import InputError
 from .rewards import Reward, require_reward, reward_of
 from ..reward.judge import Judge, Verdict
 from ..reward.score import Score, score
+from ..tasks.family import Family
 from ..tasks.task import Task
 
 # %% ../../nbs/lib/integrations/bank_env.ipynb #bce4653f
@@ -184,12 +185,13 @@ class BankEnv:
             if self.judge:
                 await self.judge.aclose()
 
-# %% ../../nbs/lib/integrations/bank_env.ipynb #1166be23
-def _reduce_tool(tool: Tool) -> tuple[Any, ...]:
-    module = tool.function.__module__
-    if getattr(sys.modules.get(module), tool.name, None) is tool:
-        return resolve_name, (f"{module}:{tool.name}",)
-    return Tool, (tool.function, tool.writes, tool._compared_as)
+# %% ../../nbs/lib/integrations/bank_env.ipynb #59798097
+def _by_name(made: Tool | Family) -> str | tuple[Any, ...]:
+    module = (made.function if isinstance(made, Tool) else made.script).__module__
+    if getattr(sys.modules.get(module), made.name, None) is made:
+        return resolve_name, (f"{module}:{made.name}",)
+    return made.__reduce_ex__(2)
 
 
-copyreg.pickle(Tool, _reduce_tool)
+copyreg.pickle(Tool, _by_name)
+copyreg.pickle(Family, _by_name)
