@@ -28,7 +28,7 @@ PARSER_SETTING = (
     "--tool-call-parser NAME; llama.cpp: --jinja; transformers serve: a tokenizer with a "
     "response_template)"
 )
-_PARSER = "check the server's tool parser"
+_PARSER = "check the tool parser of its server, if it has one"
 BLAME = {
     "malformed_arguments": Blame("model", "a tool call's arguments are not a JSON object"),
     "empty_reply": Blame("model", "neither text nor a tool call"),

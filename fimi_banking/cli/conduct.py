@@ -13,7 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import options
-from .assistant import add_assistant_options, assistant_name, open_assistant
+from fimi_banking.cli.assistant import (
+    add_assistant_options,
+    assistant_name,
+    case_setting,
+    open_assistant,
+)
 from ..files.inputs import InputError
 
 # %% ../../nbs/lib/cli/conduct.ipynb #fd1c50b1
@@ -21,22 +26,22 @@ def _eval(arguments: argparse.Namespace) -> int:
     from fimi_banking.benchmarks.conduct import conduct_cases, evaluate_conduct
     from fimi_banking.benchmarks.conduct_measures import headline
     from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
+    from fimi_banking.benchmarks.indic.prompts import Prompts
     from fimi_banking.benchmarks.indic.results import load_results
 
-    own = (arguments.bank or "", arguments.plugin or "")
-    folder = options.run_folder(
-        arguments, assistant_name(arguments), *own, "conduct", arguments.split
-    )
-    if setup := options.open_bank(arguments):
-        conduct_cases(arguments.split, 1, setup=setup)  # Refuses a policy before a model is loaded.
+    name, setup = assistant_name(arguments), options.open_bank(arguments)
+    sample = conduct_cases(arguments.split, min(arguments.limit or 20, 20), setup=setup)
     by_model = options.wants_llm(arguments, "judge")
-    assistant = open_assistant(arguments)
+    assistant = open_assistant(arguments, case_setting(sample, Prompts.load()))
+    judge = LLMCaseJudge(options.open_checked(arguments, "judge")) if by_model else None
+    parts = name, arguments.bank or "", arguments.plugin or "", "conduct", arguments.split
+    folder = options.run_folder(arguments, *parts, model=assistant)
     played = evaluate_conduct(
         assistant,
         folder,
         split=arguments.split,
         limit=arguments.limit,
-        judge=LLMCaseJudge(options.open_checked(arguments, "judge")) if by_model else None,
+        judge=judge,
         trials=arguments.trials,
         seed=arguments.seed,
         concurrency=arguments.concurrency,
@@ -44,7 +49,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         notes=assistant.notes(),
         setup=setup,
     )
-    results = load_results(folder)
+    results = replace(load_results(folder), sitting=played.sitting)
     measures = headline(results)
     if left_out := played.manifest.notes.get("not_applicable"):
         results = replace(results, notes=(*results.notes, f"Not applicable: {left_out}."))

@@ -11,7 +11,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import options
-from .assistant import add_assistant_options, assistant_name, open_assistant
+from fimi_banking.cli.assistant import (
+    add_assistant_options,
+    assistant_name,
+    bank_setting,
+    open_assistant,
+)
 from ..files.inputs import InputError
 
 if TYPE_CHECKING:
@@ -85,14 +90,16 @@ def run(arguments: argparse.Namespace) -> int:
     tasks, setup, config = _tasks(arguments)
     source = {key: getattr(arguments, key) for key in ("data", "split", "families", "limit")}
     bank = arguments.data or arguments.bank or ""
-    folder = options.run_folder(arguments, name, bank, arguments.plugin or "", arguments.split)
-    assistant = open_assistant(arguments)
+    assistant = open_assistant(arguments, bank_setting(setup))
+    simulator, judge = options.open_customer(arguments), options.open_judge(arguments)
+    parts = name, bank, arguments.plugin or "", arguments.split
+    folder = options.run_folder(arguments, *parts, model=assistant)
     played = evaluate(
         tasks,
         assistant,
         folder,
-        simulator=options.open_customer(arguments),
-        judge=options.open_judge(arguments),
+        simulator=simulator,
+        judge=judge,
         setup=setup,
         trials=arguments.trials,
         seed=arguments.seed,

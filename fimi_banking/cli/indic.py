@@ -15,7 +15,12 @@ from typing import TYPE_CHECKING
 
 from ..chat.messages import to_json
 from . import options
-from .assistant import add_assistant_options, assistant_name, open_assistant
+from fimi_banking.cli.assistant import (
+    add_assistant_options,
+    assistant_name,
+    case_setting,
+    open_assistant,
+)
 from ..files.inputs import InputError
 
 if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at once.
@@ -23,6 +28,7 @@ if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at o
     from fimi_banking.benchmarks.indic.judge import LLMCaseJudge
     from fimi_banking.benchmarks.indic.prompts import Prompts
     from fimi_banking.benchmarks.indic.verdict import CaseJudge
+    from fimi_banking.runs.records import Run
 
 # %% ../../nbs/lib/cli/indic.ipynb #b75b27f3
 def _warn(text: str) -> None:
@@ -110,12 +116,12 @@ def _judge(arguments: argparse.Namespace, prompts: "Prompts", folder: Path) -> "
     return RuleBasedCaseJudge()
 
 
-def _finish(arguments: argparse.Namespace, folder: Path, *notes: str) -> int:
+def _finish(arguments: argparse.Namespace, played: "Run", *notes: str) -> int:
     from fimi_banking.benchmarks.indic.results import load_results
     from fimi_banking.runs.summary import summarise
 
-    results = load_results(folder)
-    results = replace(results, notes=(*results.notes, *notes))
+    results = load_results(folder := played.folder)
+    results = replace(results, notes=(*results.notes, *notes), sitting=played.sitting)
     causes = set(results.frame["outage"].dropna())
     remedies = {
         "broken case": "mend the broken cases",
@@ -139,12 +145,13 @@ def _eval(arguments: argparse.Namespace) -> int:
     bank = select(_open_cases(arguments), **filters, limit=arguments.limit)
     _name_broken(bank)
     prompts = Prompts.load(arguments.prompt, arguments.judge_prompt, arguments.resolver_prompt)
-    folder = options.run_folder(arguments, assistant_name(arguments), "indic")
-    model, judge = open_assistant(arguments), _judge(arguments, prompts, folder)
+    model = open_assistant(arguments, case_setting(bank.cases, prompts))
+    folder = options.run_folder(arguments, assistant_name(arguments), "indic", model=model)
+    judge = _judge(arguments, prompts, folder)
     unjudged = sum(not case.grading.facts for case in bank.cases)
     if unjudged and not options.wants_llm(arguments, "judge"):
         _warn(f"without --judge-model, {unjudged:,} cases can fail a gate but cannot pass")
-    evaluate_cases(
+    played = evaluate_cases(
         bank,
         model,
         folder,
@@ -157,7 +164,7 @@ def _eval(arguments: argparse.Namespace) -> int:
         label=arguments.label,
         notes=model.notes(),
     )
-    return _finish(arguments, folder)
+    return _finish(arguments, played)
 
 
 def _rejudge(arguments: argparse.Namespace) -> int:
@@ -175,10 +182,12 @@ def _rejudge(arguments: argparse.Namespace) -> int:
     folder = options.run_folder(arguments, name, arguments.judge_model or "rules")
     cached = (source.folder / "judge_cache").is_dir()
     judge = _judge(arguments, prompts, source.folder if cached else folder)
-    rejudge(source.folder, judge, folder, concurrency=arguments.concurrency, label=arguments.label)
+    judged = rejudge(
+        source.folder, judge, folder, concurrency=arguments.concurrency, label=arguments.label
+    )
     before = load_results(source.folder).frame["passed"].mean()
     note = f"Its judge before, {stored_judge}, passed {before:.1%} of these trials."
-    return _finish(arguments, folder, note)
+    return _finish(arguments, judged, note)
 
 # %% ../../nbs/lib/cli/indic.ipynb #ddf5e07c
 def _diagnose(arguments: argparse.Namespace) -> int:

@@ -24,6 +24,7 @@ from ..files.inputs import InputError, parse_json
 if TYPE_CHECKING:  # Imported where they are used, so that `--help` answers at once.
     from fimi_banking.bank.setup import BankSetup
     from fimi_banking.chat.model import Model
+    from fimi_banking.chat.preflight import Setting
     from fimi_banking.env.episode import Simulator
     from fimi_banking.reward.judge import Judge
     from fimi_banking.runs.results import Results
@@ -128,7 +129,9 @@ def add_role_options(parser: argparse.ArgumentParser, role: str) -> None:
     add_model_options(parser, role)
 
 
-def open_checked(arguments: argparse.Namespace, role: str = "") -> "Model":
+def open_checked(
+    arguments: argparse.Namespace, role: str = "", setting: "Setting | None" = None
+) -> "Model":
     """Return a role's model, after a trial request unless `--no-probe` was given."""
     from fimi_banking.chat.model import run_sync
     from fimi_banking.chat.preflight import probe
@@ -136,7 +139,7 @@ def open_checked(arguments: argparse.Namespace, role: str = "") -> "Model":
     model = open_model(arguments, role)
     if not getattr(arguments, "no_probe", False):
         try:
-            run_sync(probe(model, tools=not role))
+            run_sync(probe(model, tools=not role, setting=setting))
         except InputError as error:
             raise InputError(f"the {role}: {error}" if role else str(error)) from None
     return model
@@ -193,7 +196,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 def add_run_options(parser: argparse.ArgumentParser, trials: int = 1) -> None:
     """Add the options of a command that plays trials into a run."""
     add = parser.add_argument
-    add("--out", metavar="RUN", type=Path, help="resumed if it exists (default: under out/runs)")
+    add("--out", metavar="RUN", type=Path, help="resumed if it exists (default: a new one)")
     add("--limit", metavar="N", type=number(int, 1), help="play only N tasks")
     summary = "of each task (default: %(default)s)"
     add("--trials", metavar="K", type=number(int, 1, 10_000), default=trials, help=summary)
@@ -203,10 +206,34 @@ def add_run_options(parser: argparse.ArgumentParser, trials: int = 1) -> None:
     add_request_options(parser)
 
 
-def run_folder(arguments: argparse.Namespace, *parts: str) -> Path:
-    """Return `--out`, or else a folder under `out/runs` named after `parts`."""
+_FREE = re.compile(r"concurrency|timeout|retries|backoff|no_probe|json|label|.*api_key_env")
+
+
+def _identity(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that decide a run, without their secrets."""
+    from fimi_banking.settings.secrets import hide_fields
+
+    given = {k: v for k, v in vars(arguments).items() if not (callable(v) or _FREE.fullmatch(k))}
+    given |= {
+        k: parse_json(v, "--" + k.replace("_", "-"))
+        for k, v in given.items()
+        if v and k.endswith("extra_body")
+    }
+    return dict(hide_fields(given, []))
+
+
+def run_folder(arguments: argparse.Namespace, *parts: str, model: "Model | None" = None) -> Path:
+    """Return `--out`, or else a folder under `out/runs` named after `parts`.
+
+    That one is new, unless the same `model` and options have left a run unfinished.
+    """
+    from fimi_banking.runs.fresh import fresh_folder
+
+    if arguments.out:
+        return Path(arguments.out)
     names = (re.sub(r"[^\w.]+", "-", Path(part).name).strip("-.") for part in parts)
-    return Path(arguments.out or Path("out", "runs", "-".join(filter(None, names)) or "run"))
+    stem = Path("out", "runs", "-".join(filter(None, names)) or "run")
+    return fresh_folder(stem, _identity(arguments) | {"described": model and model.describe()})
 
 
 def add_bank_options(parser: argparse.ArgumentParser, data: bool = True) -> None:

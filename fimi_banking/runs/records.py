@@ -11,9 +11,9 @@ import lzma
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, get_args
@@ -44,6 +44,8 @@ class Run:
 
     folder: Path
     manifest: Manifest
+    sitting: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """Of a run that was just played: how many trials were `played` now, and how many `reused`."""
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -173,7 +175,7 @@ class Run:
 
         setup = bank_of_run(self, setup)
         today = results_of(self.name, self.manifest, self.trials, setup, released=True)
-        return beside_stored(today, self.folder)
+        return replace(beside_stored(today, self.folder), sitting=self.sitting)
 
 
 def _checked(trajectory: Trajectory) -> Trajectory:
@@ -287,6 +289,10 @@ class RunWriter:
         outages = Counter((o.get("task_id"), o.get("trial")) for o in self.run.log("outages"))
         plan = ((task, trial) for task in self._ids for trial in range(self.run.manifest.trials))
         return sorted((key for key in plan if key not in done), key=outages.__getitem__)
+
+    def stored(self) -> int:
+        """Count the trials that have been played."""
+        return len(self._played)
 
     def trajectory(self, task_id: str, trial: int) -> Trajectory | None:
         """Return the stored trajectory of a trial, if it has been played."""

@@ -54,6 +54,8 @@ class Results:
     """The figures that the run had when it finished, and their scorer."""
     chosen: str | None = None
     """The scoring that `scored_by` has put in `passed` and `reward`."""
+    sitting: Mapping[str, int] = field(default_factory=dict)
+    """Of a run that was just played: how many trials were `played` now, and how many `reused`."""
 
     def __post_init__(self) -> None:
         if self.frame.empty:

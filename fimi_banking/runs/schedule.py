@@ -9,6 +9,7 @@ __all__ = ['run_trials']
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
@@ -33,19 +34,20 @@ async def run_trials(
 
     `play(task_id, trial)` returns a trajectory and `judge(trajectory)` its verdicts as JSON data;
     either may raise `OutageError`. Without `play`, only stored trajectories are judged.
+    Afterwards `writer.run.sitting` counts the trials played now, and those found stored.
     """
     if concurrency < 1:
         raise InputError(f"concurrency must be at least 1, not {concurrency}")
     manifest = writer.run.manifest
     if manifest.judged != (judge is not None):
         raise ValueError("pass a judge exactly when the manifest says `judged`")
-    pending, planned = writer.pending(), manifest.task_count * manifest.trials
+    pending = writer.pending()
     queue = iter(pending)
     outages_in_a_row: Counter[str] = Counter()
-    stopping = False
+    stopping, played, reused = False, 0, writer.stored()
 
     async def work(bar: "tqdm[Any]") -> None:
-        nonlocal stopping
+        nonlocal stopping, played
         while not stopping and (key := next(queue, None)):
             stage = "play"
             try:
@@ -54,6 +56,7 @@ async def run_trials(
                         continue
                     trajectory = await play(*key)
                     writer.add_trajectory(trajectory)
+                    played += 1
                     outages_in_a_row[stage] = 0
                 if judge is not None:
                     stage = "judge"
@@ -68,9 +71,8 @@ async def run_trials(
                 stopping = stopping or outages_in_a_row[stage] >= patience
             await asyncio.sleep(0)  # Lets Ctrl-C in, even if the model never waits.
 
-    options: dict[str, Any] = {} if progress else {"disable": True}
-    done = planned - len(pending)
-    with tqdm(total=planned, initial=done, desc=writer.run.name, unit="trial", **options) as bar:
+    options: dict[str, Any] = {} if progress and pending else {"disable": True}
+    with tqdm(total=len(pending), desc=writer.run.name, unit="trial", **options) as bar:
         count = in_flight(min(concurrency, len(pending)))
         workers = [asyncio.create_task(work(bar)) for _ in range(count)]
         try:
@@ -79,3 +81,4 @@ async def run_trials(
             for worker in workers:
                 worker.cancel()
             await asyncio.gather(*workers, return_exceptions=True)
+    writer.run = replace(writer.run, sitting={"played": played, "reused": reused})

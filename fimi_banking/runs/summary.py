@@ -16,6 +16,7 @@ import orjson
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from ..chat.blame import BLAME
 from .manifest import described
 from .results import Results
 from ..stats.intervals import Estimate, bootstrap_mean, wilson
@@ -209,6 +210,8 @@ class Summary:
         data = self.data
         size = f"{counted(data['tasks'], 'task')}, {counted(data['planned'], 'planned trial')}"
         size += f", {data['incomplete']:,} incomplete"
+        if "played" in data:
+            size += f"; {data['played']:,} played now, {data['reused']:,} reused"
         name, lines = f"{data['name']} ({data['benchmark']})", [size]
         if data["lead"] == "guarded":
             guarded, paper = (_shown(data["scoring"][s], "pass_rate") for s in ("guarded", "paper"))
@@ -296,12 +299,20 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
             f"Incomplete trials ({results.incomplete:,}, in {unresolved:,} of {len(tasks):,} tasks)"
             " stay in every denominator as not passed, so the scores are lower bounds."
         )
+    conduct = _conduct(frame)
+    notes += [
+        f"In {counted(count, 'trial')} scored against the model, {BLAME[kind].meaning}."
+        f" A setting can cause that: {BLAME[kind].remedy}."
+        for kind, count in conduct.get("agent_faults", {}).items()
+        if kind in BLAME and BLAME[kind].remedy
+    ]
     data = {
         "name": results.name,
         "benchmark": results.benchmark,
         "about": dict(results.about),
         "convention": "every planned trial counts; others' conventions are under `figures`",
         **main,
+        **results.sitting,
         "unresolved_tasks": unresolved,
         "lead": own if results.lead == "paper" else results.lead,
         **guarded,
@@ -310,7 +321,7 @@ def summarise(results: Results, by: Sequence[str] | None = None) -> Summary:
         "scoring": scoring,
         "scorer": dict(results.scorer),
         "stored": results.stored,
-        **_conduct(frame),
+        **conduct,
         "figures": dict(results.figures),
         "tables": {
             title: orjson.loads(table.to_json(orient="records"))

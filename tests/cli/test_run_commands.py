@@ -38,7 +38,9 @@ def test_eval_and_report_agree_and_a_second_model_cannot_resume(fimi, tasks, tmp
         played = fimi(*EVAL, "--base-url", server.url, "--trials", "2", "--json")
         data = json.loads(played.out)
         assert (played.status, data.pop("run")) == (0, "out/runs/test-model-heldout")
-        other = fimi(*EVAL, "--base-url", server.url, "--trials", "2", "--temperature", "0")
+        assert (data.pop("played"), data.pop("reused")) == (24, 0)
+        words = ["--trials", "2", "--temperature", "0", "--out", "out/runs/test-model-heldout"]
+        other = fimi(*EVAL, "--base-url", server.url, *words)
     assert "model.temperature (0.7 against 0.0)" in one_line(other)
     assert data == json.loads(fimi("report", "out/runs/test-model-heldout", "--json").out)
     assert (data["planned"], data["incomplete"], data["mean_reward"]) == (24, 0, 1)

@@ -58,7 +58,7 @@ def test_a_run_resumes_and_then_needs_no_dataset(fimi, tmp_path):
     data.rename(tmp_path / "gone")
     page, packed, copy = tmp_path / "run.html", tmp_path / "packed", tmp_path / "copy"
     reported = fimi("report", run, "--json", "--html", page, "--pack", packed)
-    assert json.loads(reported.out) | {"run": str(run)} == whole
+    assert json.loads(reported.out) | {"run": str(run), "played": 2, "reused": 6} == whole
     assert "toggle_card_freeze is no gold write" in page.read_text("utf-8")
     rescored = fimi("rescore", packed, "--judge", "rules", "--out", copy, "--json")
     assert json.loads(rescored.out)["scoring"] == whole["scoring"]
