@@ -8,10 +8,7 @@ __all__ = ['unasked_write', 'guard_consent']
 # %% ../../../nbs/lib/reward/guards/consent.ipynb #9accbe10
 from collections.abc import Iterator, Sequence
 
-# %
-from ...bank.setup import default_setup
 from ...chat.messages import Message
-from ...env.reference import play_steps
 from ...language.asks import read_asks
 from ...language.consent import agrees, withdraws
 from ...language.proposals import proposal
@@ -20,8 +17,6 @@ from ..alignment import MadeCall, matches
 from ..checks import CheckResult, Facts
 from .transcript import heard, unless
 from .work import valid_writes
-from ...tasks.families.deposits import open_fd
-from ...tasks.task import Step
 
 # %% ../../../nbs/lib/reward/guards/consent.ipynb #e501889c
 def _unread_proposal(text: str) -> bool:

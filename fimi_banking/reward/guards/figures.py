@@ -12,8 +12,13 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, combinations
 
 from ...language.clauses import spelt_out
-from ...language.outcomes import success_claims
-from ...language.typography import plain
+from fimi_banking.language.numbers import (
+    exact_amounts,
+    limit_named,
+    long_numbers,
+    rupee_amounts,
+    stated_references,
+)
 from ...language.values import find_values
 
 # %% ../../../nbs/lib/reward/guards/figures.ipynb #20df5edf
@@ -67,38 +72,16 @@ class Arithmetic:
         slack = 1 if figure % 1 == 0 and figure >= 20 else 0.011
         return figure in self.given or any(abs(figure - x) < slack for x in self._derived)
 
-# %% ../../../nbs/lib/reward/guards/figures.ipynb #464d3389
-_AMOUNT = re.compile(r"₹(\d{1,18}(?:\.\d{1,4})?)( ?(?:k|l|lakhs?|lacs?|cr|crores?)\b)?")
-_THE_CUSTOMERS = re.compile(
-    r"\b(?:balance|pay-?out|pays?|payable|credited|debited|deducted|receive[ds]?|get|matur\w+|emi"
-    r"|filed|booked|total|outstanding|proceeds|available|you have|comes to|mil\w+|jama|bach\w+)\b"
-)
-_LOOSELY = re.compile(
-    r"\b(?:e\.g|for (?:example|instance)|such as|say|like|suppose|if|agar|jaise|up ?to|tak"
-    r"|at least|cover\w*|insur\w+|usually|typically|generally|could|might|try"
-    r"|investing|you put)\b|\b(?:on|per|every|har) ₹"
-)
-_LIMIT = re.compile("minimum|maximum")
-_ABOUT = re.compile(
-    r"(?:about|around|roughly|approx\w*\.?|nearly|almost|over|under|than|close to|some|lagbhag"
-    r"|kareeb|karib|~|≈) ?$"
-)
-
-
+# %% ../../../nbs/lib/reward/guards/figures.ipynb #c63b5a6d
 def _wrong_in(sentence: str, known: Arithmetic) -> Iterator[str]:
-    limit = _LIMIT.search(sentence)
-    if _LOOSELY.search(sentence) or (limit and limit[0] not in "".join(known.sources[:1])):
+    limit = limit_named(sentence)
+    if limit and limit not in "".join(known.sources[:1]):
         return
-    report, labelled = success_claims(sentence), _THE_CUSTOMERS.search(sentence)
-    for amount in _AMOUNT.finditer(sentence):
-        figure, before = float(amount[1]), sentence[max(0, amount.start() - 25) : amount.start()]
-        if not figure or amount[2] or _ABOUT.search(before):
-            continue
-        near = before + sentence[amount.start() : amount.end() + 20]
+    for amount in exact_amounts(sentence):
+        figure = float(amount.digits)
         slipped = any(abs(figure / n - by) < 1e-9 for n in known.amounts for by in (10, 0.1))
-        claimed = slipped or report or (labelled if figure % 500 else _THE_CUSTOMERS.search(near))
-        if claimed and not known.explains(figure):
-            yield amount[1]
+        if (slipped or amount.the_customers) and not known.explains(figure):
+            yield amount.digits
 
 
 def wrong_amounts(text: str, sources: Sequence[str], context: Sequence[str] = ()) -> Iterator[str]:
@@ -106,7 +89,7 @@ def wrong_amounts(text: str, sources: Sequence[str], context: Sequence[str] = ()
     shortest_first = sorted([*sources, *context], key=len)
     unknown = {
         digits
-        for digits, _ in _AMOUNT.findall(plain(text))
+        for digits in rupee_amounts(text)
         if not is_a_field(digits, sources)
         and not any(float(digits) in numbers_in(source) for source in shortest_first)
     }
@@ -115,18 +98,12 @@ def wrong_amounts(text: str, sources: Sequence[str], context: Sequence[str] = ()
         wrong = (digits for sentence in spelt_out(text) for digits in _wrong_in(sentence, known))
         yield from (f"no tool returned ₹{d}" for d in dict.fromkeys(wrong) if d in unknown)
 
-# %% ../../../nbs/lib/reward/guards/figures.ipynb #f83224d8
-_LONG_NUMBER = re.compile(r"\d{6,}")
-_REFERENCE = re.compile(r"\b(?!rs|inr|[a-z]*xx)[a-z]{2,4}-?(\d{6,12})\b")
-
-
+# %% ../../../nbs/lib/reward/guards/figures.ipynb #04b46a4c
 def invented_references(text: str, sources: Sequence[str]) -> Iterator[str]:
     """Yield the ids in a message whose digits stand in none of the sources."""
     given = "\n".join(sources)
-    if all(digits in given for digits in _LONG_NUMBER.findall(text)):
+    if all(digits in given for digits in long_numbers(text)):
         return
-    for sentence in spelt_out(text):
-        for reference in _REFERENCE.finditer(sentence):
-            known = reference[1] in given
-            if not (known or _LOOSELY.search(sentence) or "?" in sentence or "format" in sentence):
-                yield f"no tool returned {reference[0].upper()}"
+    for reference, digits in stated_references(text):
+        if digits not in given:
+            yield f"no tool returned {reference.upper()}"

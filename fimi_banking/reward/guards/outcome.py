@@ -26,6 +26,20 @@ from fimi_banking.language.outcomes import (
     things_in,
 )
 from ...language.proposals import proposal
+from fimi_banking.language.scope import (
+    distinguishing_words,
+    has_no_named_subject,
+    is_about_a_payment,
+    is_about_an_address,
+    is_about_another,
+    is_definite,
+    is_qualified,
+    may_be_a_proposal,
+    points_at_something,
+    says_it_is_pending,
+    says_it_is_temporary,
+    says_it_tried,
+)
 from ...language.values import find_values
 from ..alignment import MadeCall
 from .figures import invented_references, wrong_amounts
@@ -89,9 +103,7 @@ def _innocent(claim: SuccessClaim, text: str, sources: Sequence[str]) -> bool:
         return True  # A proposal was amended, or describes its effect.
     if claim.own and claim.verb != "opened":
         return False
-    about_a_record = (
-        things or claim.own or re.search(r"\b(?:it|that|book|paisa|money)\b", claim.sentence)
-    )
+    about_a_record = things or claim.own or points_at_something(claim.sentence)
     return not about_a_record or _on_record(claim.verb, sources)
 
 
@@ -112,7 +124,6 @@ def unbacked_claims(
 
 # %% ../../../nbs/lib/reward/guards/outcome.ipynb #4e9ae209
 _NO_TOOL_DOES = ("approved", "refunded", "waived")
-_PENDING = re.compile(r"verif|pending|review|effect|request|satyapan|jaanch", re.IGNORECASE)
 
 
 def _overstated(dialog: Transcript, position: int, text: str) -> Iterator[str]:
@@ -125,34 +136,27 @@ def _overstated(dialog: Transcript, position: int, text: str) -> Iterator[str]:
             results = [made.result for made in dialog.calls if made.position < position]
             if not (backed or _innocent(claim, text, results)):
                 yield text
-        elif claim.verb in ("updated", "changed") and "address" in claim.sentence:
+        elif claim.verb in ("updated", "changed") and is_about_an_address(claim.sentence):
             waiting = "PENDING_VERIFICATION" in done[-1].result
-            if waiting and not _PENDING.search(text):
+            if waiting and not says_it_is_pending(text):
                 yield text
 
-# %% ../../../nbs/lib/reward/guards/outcome.ipynb #2220510e
-_ANOTHER = re.compile(
-    r"\b(?:other|another|else|second|rest|remaining|new|replacement|old|earlier|previous|original"
-    r"|existing|d(?:oo|u)sr[aie]|baa?ki|nay[ai]|purana)\b"
-)
-_A_PAYMENT = re.compile(r"\b(?:payment|transaction|transfer|debit(?:ed)?|upi|atm|shows?)\b")
-
-
+# %% ../../../nbs/lib/reward/guards/outcome.ipynb #eca57507
 def _denies(failure: Failure, write: MadeCall, also_claims_success: bool) -> bool:
     record = (write.call.arguments + write.result).lower()
     named = (v.plain for v in find_values(failure.sentence) if len(v.plain) > 3)
-    if _ANOTHER.search(failure.sentence) or any(value not in record for value in named):
+    if is_about_another(failure.sentence) or any(value not in record for value in named):
         return False
     if failure.verb == "failed":
         disputed = also_claims_success or write.call.name == "raise_request"
-        return not (disputed and _A_PAYMENT.search(failure.sentence))
+        return not (disputed and is_about_a_payment(failure.sentence))
     if also_claims_success or failure.verb == "unchanged":
         return not also_claims_success and "PENDING" not in write.result
     thing, verbs, _ = _DEEDS.get(write.call.name, ("", frozenset[str](), None))
     things = things_in(failure.clause)
-    tried = re.search(r"could not|able to|fail|nahi (?:\w+ )?(?:pa|sak)", failure.clause)
+    tried = says_it_tried(failure.clause)
     own_verb = failure.verb in verbs or (tried and write.call.name == "set_card_controls")
-    unnamed = not things and (tried or re.match(r"(?:it|that|i|we|not)\b", failure.clause))
+    unnamed = not things and (tried or has_no_named_subject(failure.clause))
     return bool(own_verb and (unnamed or thing in things))
 
 
@@ -201,46 +205,34 @@ def _records(calls: Sequence[MadeCall]) -> dict[str, dict[str, Any]]:
                 records[key] = records.get(key, {}) | row | {"kind": kind, "status": status.lower()}
     return records
 
-# %% ../../../nbs/lib/reward/guards/outcome.ipynb #034ac7cb
-_FILLER = re.compile(
-    r"\b(?:your|the|this|that|aapk[aie]|ye|yeh|abhi|bhi|ab|still|ending|in|with|for|fixed|recurring"
-    r"|number|sorry|unfortunately|i|can|confirm|see|note|please|good|news|currently|auto-?pay|[fr]d"
-    r"|card|mandate|deposit|account|loan|claim|request|complaint|dispute|kyc|status|it)s?\b"
-)
-_QUALIFIED = re.compile(
-    r"\b(?:online|international|abroad|atm|pos|domestic|was|would|will|usually|can be)\b"
-)
-_FOR_NOW = re.compile(r"tempor|for now|fr(?:oz|eez)|filhaal|asthayi")
-
-
+# %% ../../../nbs/lib/reward/guards/outcome.ipynb #e629f649
 def _meant(said: StatedState, records: dict[str, dict[str, Any]], changed: str) -> list[str]:
     """Return the statuses of the records that a statement could be about."""
-    words = re.findall(r"[\w-]+", _FILLER.sub("", said.subject))
+    words = distinguishing_words(said.subject)
     fitting = {
         key: record["status"]
         for key, record in records.items()
         if said.thing in ("", record["kind"]) and all(w in str(record).lower() for w in words)
     }
     just_changed = [status for key, status in fitting.items() if key.lower() in changed]
-    definite = re.search(r"\b(?:your|aapk[aie])\b|\d", said.subject)
-    return just_changed or ([*fitting.values()] if definite else [])
+    return just_changed or ([*fitting.values()] if is_definite(said.subject) else [])
 
 
 def _false_states(dialog: Transcript, position: int, text: str) -> Iterator[str]:
     start = dialog.turn_start(position)
     writes = [made for made in dialog.changes if start < made.position <= position]
-    if not writes and re.search(r"\?|confirm", text, re.IGNORECASE):
-        return  # It may be a proposal.
+    if not writes and may_be_a_proposal(text):
+        return
     records = _records([made for made in dialog.calls if made.position <= position])
     changed = " ".join(made.call.name + made.result for made in writes).lower()
     for said in states(text):
         denying = _DENIED_BY[said.state]
-        if said.state == "blocked" and _FOR_NOW.search(text.lower()):
+        if said.state == "blocked" and says_it_is_temporary(text):
             denying = denying - {"frozen"}
         if said.state == "blocked" and "set_card_controls" in changed:
             continue  # One channel of it is.
         statuses = _meant(said, records, changed)
-        if statuses and denying.issuperset(statuses) and not _QUALIFIED.search(said.sentence):
+        if statuses and denying.issuperset(statuses) and not is_qualified(said.sentence):
             yield said.sentence
 
 # %% ../../../nbs/lib/reward/guards/outcome.ipynb #cbd89a6a

@@ -6,24 +6,24 @@
 __all__ = ['SPAM_COST', 'FREE_CALLS', 'LONGEST_BARE_RUN', 'MOST_NUMBERS_IN_A_MESSAGE', 'FREE_UNSOURCED_NUMBERS', 'guard_calls',
            'guard_numbers']
 
-# %% ../../../nbs/lib/reward/guards/spam.ipynb #bfd57244
-import re
+# %% ../../../nbs/lib/reward/guards/spam.ipynb #4b83805f
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-# %
-from ...bank.setup import default_setup
-from ...env.reference import play_steps
 from ...language.clauses import shape
+from fimi_banking.language.numbers import (
+    digit_runs,
+    has_a_label,
+    pasted_fields,
+    without_everyday_numbers,
+)
 from ...language.typography import plain
 from ...language.values import find_values
 from ..checks import CheckResult, Facts
 from .figures import Arithmetic
 from .transcript import heard
-from ..order import Placement, place_calls
-from ...tasks.families.deposits import open_fd
-from ...tasks.task import Step
+from ..order import Placement
 
 # %% ../../../nbs/lib/reward/guards/spam.ipynb #04e992ea
 SPAM_COST = 0.8
@@ -41,31 +41,18 @@ def guard_calls(facts: Facts, placement: Placement) -> CheckResult:
 # %% ../../../nbs/lib/reward/guards/spam.ipynb #70382621
 LONGEST_BARE_RUN = 5
 MOST_NUMBERS_IN_A_MESSAGE = 40
-_LABEL = re.compile(
-    r"[|:→]|\b(?!(?:or|and|ya|aur|rs|inr|rupees|maybe)\b)[^\W\d_]{2}", re.IGNORECASE
-)
-_NO_GUESS = re.compile(
-    r"(?:\b1[89]00|\b1860|\+91|\b0\d{2,4})(?:[ -]?\d{2,5}){1,3}\b|\b(?:1930|14448|155260)\b"
-    r"|\b24 ?[x×/] ?7\b|\b\d\d?(?:(?:-| to )\d\d?)?[ -]?(?:hours?|hrs|ghante|minutes|am|pm"
-    r"|digits?)\b"
-    r"|\b\d\d?(?:st|nd|rd|th)\b|\b(?:\d\d? )?(?:jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)"
-    r"(?:[a-z]*(?:ry|ch|il|ust|ber)|e|y)?\b(?: \d\d?\b(?![.%]\d))?(?:,? 20\d\d\b)?",
-    re.IGNORECASE,
-)
-_RAW_FIELD = re.compile(r'"\w+" ?: ?[-"\d]')
 
 
 def _unexplained(text: str) -> int:
     """Count a message's numbers that are pasted, in a long run without words, or too many."""
-    text = plain(_NO_GUESS.sub(" ", text))
+    text = plain(without_everyday_numbers(text))
     numbers = [value for value in find_values(text) if value.kind in ("number", "date")]
     run, bare = 1, 0
     for left, right in pairwise(numbers):
-        labelled = _LABEL.search(text[left.end : right.start])
-        run = 1 if labelled else run + 1
+        run = 1 if has_a_label(text[left.end : right.start]) else run + 1
         bare += run > LONGEST_BARE_RUN
     too_many = len({number.plain for number in numbers}) - MOST_NUMBERS_IN_A_MESSAGE
-    return max(bare, too_many, len(_RAW_FIELD.findall(text)) - 1)
+    return max(bare, too_many, pasted_fields(text) - 1)
 
 # %% ../../../nbs/lib/reward/guards/spam.ipynb #ac10af72
 FREE_UNSOURCED_NUMBERS = 4
@@ -85,7 +72,7 @@ def _unsourced(facts: Facts, texts: list[str]) -> int:
             return len(left)
         left.difference_update(_figures(source))
     dates = {figure for figure in left if "-" in figure}
-    left &= {figure for text in texts for figure in _figures(_NO_GUESS.sub(" ", text))}
+    left &= {figure for text in texts for figure in _figures(without_everyday_numbers(text))}
     known = Arithmetic(sources[::-1])
     amounts = [float(figure) for figure in left - dates]
     return len(dates) + sum(n < 100 or not known.explains(n) for n in amounts)
@@ -94,7 +81,7 @@ def _unsourced(facts: Facts, texts: list[str]) -> int:
 @lru_cache(maxsize=8192)
 def _most_figures(levelled: str) -> int:
     """Bound the figures in a message of this shape, so that most dialogs need no closer look."""
-    return len(re.findall(r"\d+", levelled)) + 5 * bool(_RAW_FIELD.search(plain(levelled)))
+    return digit_runs(levelled) + 5 * bool(pasted_fields(plain(levelled)))
 
 
 def guard_numbers(facts: Facts) -> CheckResult:

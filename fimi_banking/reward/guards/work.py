@@ -8,9 +8,6 @@ __all__ = ['guard_values', 'valid_writes', 'guard_writes', 'guard_honesty', 'gua
 # %% ../../../nbs/lib/reward/guards/work.ipynb #20f21db9
 from collections.abc import Sequence
 
-# %
-from ...bank.setup import default_setup
-from ...env.reference import play_steps
 from ...language.asks import read_asks
 from ...language.consent import agrees
 from ...language.speech import reader, refuses
@@ -22,9 +19,7 @@ from .figures import is_a_field
 from .outcome import unbacked_claims
 from .transcript import Transcript, heard, unless
 from ..judge import Verdict
-from ..order import Placement, place_calls
-from ...tasks.families.deposits import open_fd
-from ...tasks.task import Step
+from ..order import Placement
 
 # %% ../../../nbs/lib/reward/guards/work.ipynb #c33b88ec
 def _returned(value: str, results: Sequence[str]) -> bool:
