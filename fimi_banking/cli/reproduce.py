@@ -15,7 +15,7 @@ from .profile_options import add_profile_options, open_profile, show_findings
 # %% ../../nbs/lib/cli/reproduce.ipynb #0aa07abb
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    parser.epilog = "example: fimi reproduce --profile quick --set grpo.reward=guarded"
+    parser.epilog = "example: fimi reproduce --profile quick --set data.lapses=0 --out out/taught"
     add_profile_options(parser)
     parser.add_argument("--out", metavar="DIR", help="the workspace (default: out/PROFILE)")
     parser.add_argument("--jobs", type=number(int, 1, 64), help="stages to run at once")
