@@ -28,7 +28,6 @@ from fimi_banking.benchmarks.tau2.formats import (
     UserScenario,
     checked,
 )
-from ...chat.messages import to_json
 from ...files.inputs import InputError, read_json, read_jsonl
 from ...reward.released import Demands
 from ...tasks.task import Task
