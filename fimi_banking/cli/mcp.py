@@ -32,6 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Serve until the client hangs up or the user interrupts."""
+    from importlib.metadata import version
+
+    if [int(part) for part in version("mcp").split(".")[:2]] < [2, 4]:
+        raise InputError(f"fimi mcp needs mcp 2.4 or later, and {version('mcp')} is installed")
+
     from fimi_banking.serve.mcp_http import Access, BankApp, serve_http
     from fimi_banking.serve.mcp_server import open_store, serve_stdio
 

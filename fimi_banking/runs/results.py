@@ -20,7 +20,7 @@ from .views import EpisodeView
 REQUIRED_COLUMNS = ("task_id", "trial", "complete", "passed", "reward")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """The scored trials of one model on one benchmark."""
 
@@ -78,6 +78,10 @@ class Results:
         if versions := versions_in(self.identity):
             object.__setattr__(self, "cautions", {"version": versions, **self.cautions})
             object.__setattr__(self, "identity", without_versions(self.identity))
+
+    def __repr__(self) -> str:
+        size = f"{self.planned:,} trials, {self.incomplete:,} incomplete"
+        return f"<Results of {self.name} on {self.benchmark}: {size}; the rows are in .frame>"
 
     @classmethod
     def from_rows(
