@@ -94,13 +94,14 @@ def _taught(profile: Profile) -> list[Arm]:
 def _lapsed(profile: Profile) -> list[Arm]:
     study = profile.study
     base, grpo, dpo = (f"{LAPSED}{name}" for name in ("base", "grpo", "dpo"))
+    papers = "strict" if study.reward == "guarded" else study.reward  # Guarded has its own arm.
     both = (*TASKS, *CONDUCT)
     beside_dpo = both if study.comparisons else CONDUCT
     repeated = [
-        Arm(grpo, "grpo", TASKS, base, settings={"grpo.reward": study.reward}),
+        Arm(grpo, "grpo", TASKS, base, settings={"grpo.reward": papers}),
         Arm(f"{grpo}_guarded", "grpo", TASKS, base, settings={"grpo.reward": "guarded"}),
         Arm(dpo, "dpo", beside_dpo, base),
-        Arm(f"{LAPSED}rft", "rft", TASKS, base, grpo, settings={"rft.reward": study.reward}),
+        Arm(f"{LAPSED}rft", "rft", TASKS, base, grpo, settings={"rft.reward": papers}),
         Arm(f"{LAPSED}control", "control", TASKS, base, grpo),
         Arm(f"{dpo}_chosen", "control", beside_dpo, base, dpo, learns_from="chosen"),
         Arm(f"{dpo}_control", "control", CONDUCT, base, dpo),

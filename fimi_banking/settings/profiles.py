@@ -160,6 +160,9 @@ class Profile(Frozen):
                 raise InputError(f"{where}: {key}: {value} is ambiguous; write it without the dot")
             data[group][name] = _spelled(value, wanted) if type(value) is str else value
             named.add(key)
+        if "study.lapsed_settings" not in named:  # A setting named later reaches every arm.
+            earlier = self.study.lapsed_settings
+            data["study"]["lapsed_settings"] = [s for s in earlier if s.split("=")[0] not in named]
         for group, name in ("data", "lapses"), ("grpo", "reward"):
             if f"{group}.{name}" in named and f"study.{name}" not in named:
                 data["study"][name] = data[group][name]

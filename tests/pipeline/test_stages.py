@@ -117,6 +117,12 @@ def test_a_stage_run_alone_plants_nothing_and_uses_the_guarded_reward(name):
     assert workspace.arm("lapsed_grpo_guarded")[1].grpo.reward == "guarded"
 
 
+def test_a_setting_from_the_command_line_reaches_the_lapsed_arms_but_never_mislabels_one():
+    profile = load_profile("laptop", ["grpo.steps=7", "grpo.reward=guarded"])
+    settings = Workspace(Path("unused"), profile).arm("lapsed_grpo")[1]
+    assert (settings.grpo.steps, settings.sft.steps, settings.grpo.reward) == (7, 800, "strict")
+
+
 def test_the_taught_arms_plant_nothing_and_name_the_papers_reward():
     for profile in map(load_profile, ["laptop", "paper", "quick"], [[], [], ["data.lapses=0"]]):
         settings = Workspace(Path("unused"), profile).arm("grpo")[1]
