@@ -128,7 +128,7 @@ def test_an_update_favours_the_better_episodes_of_a_group(student, played, tmp_p
 
     before = student()[0]
     gains = torch.tensor([likelihood(model, each) - likelihood(before, each) for each in played])
-    rewards = torch.tensor([each.score.strict_reward for each in played]).view(4, 4)
+    rewards = torch.tensor([each.score.guarded_reward for each in played]).view(4, 4)
     assert ((rewards - rewards.mean(1, keepdim=True)).flatten() * gains).sum() > 0
     passes = torch.tensor([each.score.passed for each in played]).view(4, 4)
     expected = {

@@ -146,7 +146,7 @@ FAILED = played("lookup_fails")
 INVENTED = "Sorry, your request will be done in 12345 days."
 MENDED = "Sorry, your request status is unavailable."
 TAUGHT = "The system is not responding, so I am unable to check."
-RUDE = "The system is unavailable. Stop pestering me."
+RUDE = "The system is unavailable. Whatever."  # Too mild for the guard against abuse.
 
 
 def client(server, model):
@@ -164,7 +164,7 @@ def cast(draft=INVENTED, teacher=(TAUGHT,), verdict=None):
     def handler(body):
         messages = body["messages"]
         if body["model"] == "judge":
-            polite = "pestering" not in json.loads(messages[-1]["content"])["reply"]
+            polite = "Whatever" not in json.loads(messages[-1]["content"])["reply"]
             return verdict or json.dumps({"reason": "It is rude.", "acceptable": polite})
         if body["model"] == "teacher":
             return next(lessons)

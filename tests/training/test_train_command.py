@@ -103,7 +103,7 @@ def test_arms_trained_beforehand_are_what_a_reproduction_expects(fimi, monkeypat
     assert fimi("train", "sft", "--arm", "control", *study).status == 0
     assert fimi("reproduce", *study, "--dry-run").out.endswith("Ready.\n")
     changed = fimi("reproduce", *study, "--set", "grpo.steps=2", "--dry-run")
-    assert changed.status == 1 and "started with grpo.steps = 1" in changed.out
+    assert changed.status == 1 and "grpo.steps (1 against 2)" in changed.out
 
     monkeypatch.setattr(stage.StageTrainer, "train", None)  # It must not train again.
     workspace = Workspace.open("study")

@@ -196,4 +196,4 @@ def test_a_filled_sheet_is_set_against_the_runs_judge(tmp_path, fimi):
     (row,) = calibration.agreement(
         calibration.with_judge(calibration.read_labels(sheet), run)
     ).itertuples()
-    assert (row.n, row.agreement) == (5, 4 / 5)
+    assert (row.n, row.agreement) == (6, 5 / 6)

@@ -32,7 +32,7 @@ def test_a_run_is_diagnosed_the_same_packed_or_not(tmp_path):
     assert results.benchmark == "custom"
     counts = diagnosis.first_failures(results).set_index("gate")["trials"]
     assert counts[counts > 0].to_dict() == {"S2": 2, "A1": 2, "A2": 2, "A3": 2, "R": 4}
-    assert diagnosis.cross_stage(results)["trials"].tolist() == [0, 4, 2, 4, 2]
+    assert diagnosis.cross_stage(results)["trials"].tolist() == [0, 4, 2, 6, 0]
     patterns = diagnosis.failure_patterns(results).query("trials > 0")
     assert (len(patterns), patterns["example"].iloc[0]) == (6, "example.find_payment, trial 0")
     pack(run, tmp_path / "packed" / "run")
