@@ -26,8 +26,14 @@ from .workspace import Workspace
 from ..settings.locations import notebooks
 from ..settings.profiles import Profile
 
-# %% ../../nbs/lib/pipeline/reproduce.ipynb #8e84da26
-_START_UP, _CORPUS, _EXHIBITS = 20, 70, 45
+# %% ../../nbs/lib/pipeline/reproduce.ipynb #b6c9c3f8
+_START_UP, _CORPUS, _EXHIBITS = 25, 30, 45
+
+
+def _preparation(arm: Arm, profile: Profile) -> float:
+    """Return the seconds before an arm's first step: its data, and a drill or the pairs."""
+    before = {"sft": 0.3 * profile.data.copy_drill_steps, "dpo": 0.015 * profile.dpo.conversations}
+    return _START_UP + before.get(arm.method, 0)
 
 
 def training_cost(workspace: Workspace, name: str) -> float:
@@ -35,12 +41,9 @@ def training_cost(workspace: Workspace, name: str) -> float:
     arm, profile = workspace.arm(name)
     if arm.matches:
         return training_cost(workspace, arm.matches)
-    seconds = {
-        "sft": 0.42 * profile.sft.steps + 0.17 * profile.data.copy_drill_steps,
-        "grpo": 0.06 * profile.grpo.steps * profile.grpo.episodes_per_step,
-        "dpo": 1.0 * profile.dpo.steps + 0.04 * profile.dpo.conversations,
-    }
-    return _START_UP + seconds[arm.method]
+    a_step = {"sft": 0.4, "grpo": 0.05 * profile.grpo.episodes_per_step, "dpo": 0.85}[arm.method]
+    steps: int = getattr(profile, arm.method).steps
+    return _preparation(arm, profile) + a_step * steps
 
 
 def evaluation_cost(arm: Arm, profile: Profile) -> float:
@@ -71,8 +74,11 @@ def _share_done(workspace: Workspace, name: str) -> float:
     arm, profile = workspace.arm(name)
     if arm.matches:  # A control learns its number of steps only when it starts.
         return 0.0
+    if not (step := _last_row(workspace.model(name)).get("step")):
+        return 0.0
     steps: int = getattr(profile, arm.method).steps
-    return _last_row(workspace.model(name)).get("step", 0) / steps
+    prepared = _preparation(arm, profile) / training_cost(workspace, name)
+    return prepared + (1 - prepared) * step / steps
 
 # %% ../../nbs/lib/pipeline/reproduce.ipynb #2ee635ac
 _NOTEBOOKS = {"sft": "supervised", "grpo": "grpo", "dpo": "dpo"}
