@@ -3732,6 +3732,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fimi_banking/pipeline/reproduce.py'),
                                                  'fimi_banking.pipeline.reproduce._last_step': ( 'lib/pipeline/reproduce.html#_last_step',
                                                                                                  'fimi_banking/pipeline/reproduce.py'),
+                                                 'fimi_banking.pipeline.reproduce._preparation': ( 'lib/pipeline/reproduce.html#_preparation',
+                                                                                                   'fimi_banking/pipeline/reproduce.py'),
                                                  'fimi_banking.pipeline.reproduce._share_done': ( 'lib/pipeline/reproduce.html#_share_done',
                                                                                                   'fimi_banking/pipeline/reproduce.py'),
                                                  'fimi_banking.pipeline.reproduce.default_jobs': ( 'lib/pipeline/reproduce.html#default_jobs',
