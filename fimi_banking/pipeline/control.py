@@ -28,6 +28,7 @@ from ..settings.profiles import Profile
 from ..settings.recipes import RewardName
 
 if TYPE_CHECKING:
+    from fimi_banking.training.generation.rollouts import World
     from fimi_banking.training.record import Outcome
     from fimi_banking.training.stage import Validator
 
@@ -69,13 +70,18 @@ def _mean_length(model: Any, tokenizer: Any, dialogs: Dialogs, profile: Profile)
     return fmean(len(template.encode_dialog(dialog, tools).ids) for dialog in sample)
 
 
-def _task_validator(profile: Profile, tokenizer: Any, reward: RewardName) -> "Validator":
-    from fimi_banking.training.generation.rollouts import World, task_validator
+def _world(profile: Profile) -> "World":
+    from fimi_banking.training.generation.rollouts import World
 
-    tasks, world = (
-        tasks_of(profile, "validation"),
-        World(roles.simulator(profile), roles.judge(profile), bank_of(profile)),
-    )
+    return World(roles.simulator(profile), roles.judge(profile), bank_of(profile))
+
+
+def _task_validator(
+    profile: Profile, tokenizer: Any, reward: RewardName, world: "World"
+) -> "Validator":
+    from fimi_banking.training.generation.rollouts import task_validator
+
+    tasks = tasks_of(profile, "validation")
     return task_validator(tokenizer, tasks, roles.decoding(profile), reward=reward, world=world)
 
 # %% ../../nbs/lib/pipeline/control.ipynb #7c9bb3a8
@@ -108,7 +114,7 @@ def train_control(workspace: Workspace, name: str) -> "Outcome":
     if rival.method == "dpo":
         validate = conduct_validator(profile, tokenizer)
     else:
-        validate = _task_validator(profile, tokenizer, settings.grpo.reward)
+        validate = _task_validator(profile, tokenizer, settings.grpo.reward, _world(profile))
     dialogs, paid = _diet(workspace, arm, profile)
     step = _mean_length(model, tokenizer, dialogs, profile) * profile.control.batch_size
     return train_sft(
@@ -127,24 +133,18 @@ def train_on_samples(
     profile: Profile, out: Path, start: str | Path, budget: Budget | None = None
 ) -> "Outcome":
     """Train the checkpoint `start` on those of its own episodes that earn full reward."""
-    from fimi_banking.training.generation.rollouts import World
     from fimi_banking.training.rft import sample_dialogs
     from fimi_banking.training.sft import sft_config, train_sft
 
     recipe, (model, tokenizer) = profile.rft, load_student(profile, start)
     model.to(sft_config(recipe, out).device)
-    tasks, world = (
-        tasks_of(profile, "train"),
-        World(roles.simulator(profile), roles.judge(profile), bank_of(profile)),
-    )
+    tasks, world = tasks_of(profile, "train"), _world(profile)
     dialogs, _, paid = sample_dialogs(
         model, tokenizer, tasks, recipe, beside(out, "episodes"), world
     )
     if budget:
         step = _mean_length(model, tokenizer, dialogs, profile) * recipe.batch_size
         recipe = recipe.model_copy(update=budget(step, paid))
-    tools, validate = (
-        bank_of(profile).toolbox.schemas,
-        _task_validator(profile, tokenizer, recipe.reward),
-    )
+    tools = bank_of(profile).toolbox.schemas
+    validate = _task_validator(profile, tokenizer, recipe.reward, world)
     return train_sft(model, tokenizer, dialogs, recipe, out, tools=tools, validate=validate)

@@ -44,23 +44,29 @@ class Arm:
         """Return the folder name of this model's run on a suite."""
         return self.name if suite == "heldout" else f"{self.name}-{suite}"
 
+# %% ../../nbs/lib/pipeline/plan.ipynb #18d544c4
+def _further_seeds(base: str, planned: list[Arm], profile: Profile, shared_base: bool) -> list[Arm]:
+    """Repeat some post-training, and the training of the base that it starts from."""
+    if profile.study.supervised_start and not shared_base:
+        suites = dict.fromkeys(suite for arm in planned for suite in arm.suites)
+        planned = [Arm(base, "sft", tuple(suites)), *planned]
+    names = {arm.name for arm in planned}
 
-def _further_seeds(planned: list[Arm], seeds: int) -> list[Arm]:
-    """Repeat some post-training from the one base model."""
-    return [
-        replace(
+    def repeat(arm: Arm, seed: int) -> Arm:
+        first = 0 if shared_base else getattr(profile, arm.method).seed
+        return replace(
             arm,
             name=f"{arm.name}_seed{seed}",
+            start=f"{arm.start}_seed{seed}" if arm.start in names else arm.start,
             matches=arm.matches and f"{arm.matches}_seed{seed}",
             seed=seed,
-            settings=arm.settings | {f"{arm.method}.seed": seed},
+            settings=arm.settings | {f"{arm.method}.seed": first + seed},
         )
-        for seed in range(1, seeds)
-        for arm in planned
-    ]
 
-# %% ../../nbs/lib/pipeline/plan.ipynb #49b550fc
-def _taught(profile: Profile) -> list[Arm]:
+    return [repeat(arm, seed) for seed in range(1, profile.study.seeds) for arm in planned]
+
+# %% ../../nbs/lib/pipeline/plan.ipynb #c3bb1749
+def _taught(profile: Profile, shared_base: bool) -> list[Arm]:
     study, both = profile.study, (*TASKS, *CONDUCT)
     paper, guarded = {"grpo.reward": study.reward}, {"grpo.reward": "guarded"}
     headline = [
@@ -87,11 +93,11 @@ def _taught(profile: Profile) -> list[Arm]:
     for size in study.ladder:
         shape = dict(zip(("student.width", "student.layers"), size.split("x"), strict=True))
         planned.append(Arm(f"ladder_{size}", "sft", (*TASKS, *study.splits[:1]), settings=shape))
-    planned += _further_seeds(headline, study.seeds)
+    planned += _further_seeds("base", headline, profile, shared_base)
     return [replace(arm, settings=arm.settings | {"data.lapses": 0}) for arm in planned]
 
-# %% ../../nbs/lib/pipeline/plan.ipynb #b2edb9d9
-def _lapsed(profile: Profile) -> list[Arm]:
+# %% ../../nbs/lib/pipeline/plan.ipynb #5d15926d
+def _lapsed(profile: Profile, shared_base: bool) -> list[Arm]:
     study = profile.study
     base, grpo, dpo = (f"{LAPSED}{name}" for name in ("base", "grpo", "dpo"))
     papers = "strict" if study.reward == "guarded" else study.reward  # Guarded has its own arm.
@@ -112,17 +118,18 @@ def _lapsed(profile: Profile) -> list[Arm]:
     planned = [Arm(base, "sft", both), *repeated, *[ceiling] * study.comparisons]
     named = (setting.partition("=") for setting in study.lapsed_settings)
     shared = {"data.lapses": study.lapses, **{key: value for key, _, value in named}}
-    planned += _further_seeds(repeated, study.seeds)
+    planned += _further_seeds(base, repeated, profile, shared_base)
     return [replace(arm, settings=shared | arm.settings) for arm in planned]
 
 
 LEFT_TO_COMPARISONS = (f"{LAPSED}rft", f"{LAPSED}dpo_control", f"{LAPSED}ceiling")
 
 
-def arms(profile: Profile) -> list[Arm]:
+def arms(profile: Profile, shared_base: bool = False) -> list[Arm]:
     """Return the models of a profile, each after those it needs."""
     if profile.data.lapses and not profile.study.supervised_start:
         raise InputError("data.lapses: lapses are planted in a supervised start, and there is none")
     if not (profile.study.lapses and profile.study.supervised_start):
-        return _taught(profile)
-    return _lapsed(profile) + (_taught(profile) if profile.study.taught else [])
+        return _taught(profile, shared_base)
+    taught = _taught(profile, shared_base) if profile.study.taught else []
+    return _lapsed(profile, shared_base) + taught

@@ -83,11 +83,13 @@ def evaluate(
     label: str = "",
     notes: Mapping[str, Any] | None = None,
     config: Mapping[str, Any] | None = None,
+    scored: bool = True,
 ) -> Run:
     """Play `trials` trials of each task into the run at `out`, or finish that run.
 
     Outages do not raise: they leave trials incomplete, which `Run.incomplete` counts.
     `config` is recorded beside the model and the bank, and like them may not change on resuming.
+    A finished run is scored, and stores its figures, unless `scored` leaves that to the caller.
     """
     left_out = notes_on(tasks)
     if not tasks:
@@ -120,7 +122,8 @@ def evaluate(
     with RunWriter(out, manifest, tasks) as writer:
         keep_bank(writer, setup)
         _run_pending(writer, by_id, play_one, judge, (model, simulator), concurrency)
-        if writer.run.manifest.config == manifest.config:  # Or other code finished it, long ago.
+        is_current = writer.run.manifest.config == manifest.config  # Or older code finished it.
+        if scored and is_current:
             _keep_figures(writer.run, setup)
     return writer.run
 

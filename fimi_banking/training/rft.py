@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['kept_dialog', 'Samples', 'sample_dialogs']
 
-# %% ../../nbs/lib/training/rft.ipynb #c2a143f4
+# %% ../../nbs/lib/training/rft.ipynb #6953222a
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from ..files.inputs import InputError, read_json, write_atomically
 from ..reward.judge import Verdict
 from ..reward.score import score
 from ..runs.evaluate import evaluate
+from ..runs.manifest import MANIFEST
 from ..runs.records import Run
 from ..settings.recipes import RftRecipe
 from ..tasks.task import Task
@@ -36,6 +39,35 @@ def kept_dialog(rollout: Rollout, recipe: RftRecipe, world: World) -> list[Messa
         return None
     return [*Episode(rollout.task, world.setup).prompt(), *rollout.trajectory.messages[:-1]]
 
+# %% ../../nbs/lib/training/rft.ipynb #9806b9fd
+_COST, _CHARGE_EVERY = "cost.json", 1.0
+
+
+@contextmanager
+def _charged(out: Path) -> Iterator[None]:
+    """Add the CPU time of a block to the cost of a run, unless that run was finished before."""
+    cost = out / _COST
+    if cost.exists() and not Run.load(out).incomplete():
+        yield
+        return
+    earlier = read_json(cost)["cpu_seconds"] if cost.exists() else 0
+    clock, ended = time.process_time(), threading.Event()
+
+    def charge() -> None:
+        is_last = False
+        while not is_last:
+            is_last = ended.wait(_CHARGE_EVERY)
+            if (out / MANIFEST).exists():
+                spent = round(earlier + time.process_time() - clock, 3)
+                write_atomically(cost, to_json({"cpu_seconds": spent}))
+
+    (meter := threading.Thread(target=charge, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        meter.join()
+
 # %% ../../nbs/lib/training/rft.ipynb #6a44fff6
 class Samples(NamedTuple):
     """The dialogs that were kept, out of how many episodes, and what it cost to play them."""
@@ -48,7 +80,6 @@ class Samples(NamedTuple):
 def _play(
     policy: LocalModel, tasks: Sequence[Task], recipe: RftRecipe, out: Path, world: World
 ) -> None:
-    clock, cost = time.process_time(), out / "cost.json"
     run = evaluate(
         tasks,
         policy,
@@ -60,11 +91,10 @@ def _play(
         seed=recipe.seed,
         turn_budget=recipe.turn_budget,
         concurrency=256,
+        scored=False,
     )
     if left := run.incomplete():
         raise OutageError(f"{out}: an outage left {left:,} episodes; run again to finish them")
-    if not cost.exists():
-        write_atomically(cost, to_json({"cpu_seconds": round(time.process_time() - clock, 3)}))
 
 
 def sample_dialogs(
@@ -78,22 +108,24 @@ def sample_dialogs(
     """Play some of `tasks` into the run `out`, or finish it, and return the episodes to imitate."""
     order = shuffled(len(tasks), min(recipe.tasks, len(tasks)), recipe.seed)
     chosen, state = {tasks[index].id: tasks[index] for index in order}, PartialState()
-    if state.is_main_process:
-        decoding = Decoding(recipe.temperature, max_tokens=recipe.max_turn_tokens)
-        policy = LocalModel(model, tokenizer, decoding, max_length=recipe.max_length)
-        _play(policy, list(chosen.values()), recipe, Path(out), world)
-    state.wait_for_everyone()
 
     def rollout(trajectory: Trajectory, stored: Sequence[dict[str, object]] | None) -> Rollout:
         task = chosen[trajectory.task_id]
         verdicts = None if stored is None else [*map(Verdict.from_dict, stored)]
         return Rollout(task, Trace(), trajectory, score(task, trajectory, verdicts, world.setup))
 
-    played = [rollout(t.trajectory, t.verdicts) for t in Run.load(out).trials() if t.trajectory]
+    with _charged(Path(out)) if state.is_main_process else nullcontext():
+        if state.is_main_process:
+            decoding = Decoding(recipe.temperature, max_tokens=recipe.max_turn_tokens)
+            policy = LocalModel(model, tokenizer, decoding, max_length=recipe.max_length)
+            _play(policy, list(chosen.values()), recipe, Path(out), world)
+        state.wait_for_everyone()
+        played = [rollout(t.trajectory, t.verdicts) for t in Run.load(out).trials() if t.trajectory]
+    state.wait_for_everyone()
     dialogs = [dialog for each in played if (dialog := kept_dialog(each, recipe, world))]
     if not dialogs:
         raise InputError(
             f"{out}: none of {len(played):,} episodes earned the full {recipe.reward} reward,"
             " so there is nothing to imitate; start from a stronger model"
         )
-    return Samples(dialogs, len(played), read_json(Path(out, "cost.json"))["cpu_seconds"])
+    return Samples(dialogs, len(played), read_json(Path(out, _COST))["cpu_seconds"])

@@ -1,15 +1,18 @@
 """Rejection sampling, and the control that learns from chosen sides."""
 
 import json
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from support.trained import card_tasks
 
 from fimi_banking.chat.messages import Message
-from fimi_banking.runs.records import Run
+from fimi_banking.runs.manifest import FIGURES
+from fimi_banking.runs.records import Run, RunWriter
 from fimi_banking.runs.scoring import score_trial
 from fimi_banking.settings.recipes import RftRecipe, SftRecipe
-from fimi_banking.training import sft
+from fimi_banking.training import rft, sft
 from fimi_banking.training.generation.rollouts import World
 from fimi_banking.training.models.checkpoints import load_checkpoint
 from fimi_banking.training.models.toys import toy_model, toy_tokenizer
@@ -27,6 +30,31 @@ def test_exactly_the_episodes_with_full_reward_are_kept_and_played_once(
     assert [tuple(dialog[1:]) for dialog in samples.dialogs] == passed
     assert 0 < len(passed) < samples.episodes == 24
     assert sample_dialogs(*student, tasks, recipe, tmp_path, World()) == samples
+
+
+def test_interrupted_sampling_pays_for_every_sitting_and_scores_each_episode_once(
+    trained_checkpoint, tmp_path, monkeypatch
+):
+    recipe = RftRecipe(tasks=3, samples_per_task=2, max_turn_tokens=40, turn_budget=8)
+    student, tasks = load_checkpoint(trained_checkpoint), card_tasks(3, "train")
+    clock, store = SimpleNamespace(now=0), RunWriter.add_trajectory
+
+    def store_at_a_cost(writer, trajectory):
+        if clock.now == 40 and first_sitting:
+            raise OSError("the disk is full")
+        store(writer, trajectory)
+        clock.now += 10
+
+    monkeypatch.setattr(rft, "time", SimpleNamespace(process_time=lambda: clock.now))
+    monkeypatch.setattr(RunWriter, "add_trajectory", store_at_a_cost)
+    monkeypatch.setattr(rft, "score", scorer := Mock(wraps=rft.score))
+    first_sitting = True
+    with pytest.raises((OSError, ExceptionGroup)):
+        sample_dialogs(*student, tasks, recipe, tmp_path, World())
+    assert Run.load(tmp_path).incomplete() == 2
+    first_sitting = False
+    assert sample_dialogs(*student, tasks, recipe, tmp_path, World()).cpu_seconds == 60
+    assert scorer.call_count == 6 and not (tmp_path / FIGURES).exists()
 
 
 def test_the_command_trains_on_its_own_episodes(fimi, trained_checkpoint, tmp_path):

@@ -1,0 +1,38 @@
+"""Which base each seed starts from."""
+
+from pathlib import Path
+
+import pytest
+
+from fimi_banking.pipeline.plan import arms
+from fimi_banking.pipeline.workspace import Workspace
+from fimi_banking.settings.profiles import load_profile
+
+
+def test_each_seed_starts_from_its_own_base_which_plays_the_same_suites():
+    planned = {arm.name: arm for arm in arms(load_profile("laptop"))}
+    further = [arm for arm in planned.values() if arm.seed and arm.start]
+    assert {arm.start for arm in further} == {
+        f"{base}_seed{seed}" for base in ("base", "lapsed_base") for seed in (1, 2)
+    }
+    for arm in further:
+        base = planned[arm.start]
+        assert base.seed == arm.seed and set(arm.suites) <= set(base.suites)
+        assert base.settings["data.lapses"] == arm.settings["data.lapses"]
+        assert arm.matches is None or planned[arm.matches].start == arm.start
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_no_two_bases_or_controls_read_the_dialogs_in_one_order(first):
+    workspace = Workspace(Path("unused"), load_profile("laptop", [f"sft.seed={first}"]))
+    seeds = [
+        getattr(workspace.arm(f"lapsed_{name}{suffix}")[1], method).seed
+        for name, method in (("base", "sft"), ("control", "control"))
+        for suffix in ("", "_seed1", "_seed2")
+    ]
+    assert len(set(seeds)) == 6
+
+
+def test_an_untouched_student_is_the_one_base():
+    planned = arms(load_profile("paper", ["study.seeds=3"]))
+    assert {arm.start for arm in planned if arm.seed} == {"base"}
