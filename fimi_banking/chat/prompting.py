@@ -8,7 +8,7 @@ __all__ = ['LoginContext', 'Framing', 'Prompted']
 # %% ../../nbs/lib/chat/prompting.ipynb #601eed88
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -23,10 +23,12 @@ _PARTS = re.compile(r"(.*)\n\n((?:Today is \S+\n\n<login_context>\n|Current date
 
 @dataclass(frozen=True)
 class Framing:
-    """The assistant's instructions, if not the suite's own, and where its login context stands."""
+    """The assistant's instructions and `tools`, if not the suite's own, and where its login
+    context stands."""
 
     system_prompt: str | None = None
     login_context: LoginContext = "system"
+    tools: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
         if self.login_context not in (places := get_args(LoginContext)):
@@ -70,7 +72,8 @@ class Prompted:
     async def complete(self, request: Request) -> Reply:
         """Return the model's reply to the framed dialog."""
         framed = self.framing.apply(request.messages)
-        return await self.model.complete(replace(request, messages=framed))
+        tools = self.framing.tools or request.tools
+        return await self.model.complete(replace(request, messages=framed, tools=tools))
 
     def describe(self) -> dict[str, Any]:
         """Return the model's description, and what differs from the suite's own framing."""
@@ -79,11 +82,14 @@ class Prompted:
             described["system_prompt"] = hashlib.sha256(text.strip().encode()).hexdigest()[:16]
         if self.framing.login_context != "system":
             described["login_context"] = self.framing.login_context
+        if self.framing.tools:
+            described["tools"] = [tool["function"]["name"] for tool in self.framing.tools]
         return described
 
     def notes(self) -> dict[str, str]:
         """Return the prompt's text and the login context's place, for a run's notes."""
-        return {key: value for key, value in vars(self.framing).items() if value}
+        texts = vars(self.framing).items()
+        return {key: value for key, value in texts if isinstance(value, str)}
 
     def release(self, conversation: str) -> None:
         """Let the model forget a conversation."""

@@ -14,7 +14,10 @@ from .recipes import Recipe
 
 # %% ../../nbs/lib/settings/preferences.ipynb #c5fb81cb
 class DpoRecipe(Recipe):
-    """DPO on the student's own divergences; `batch_size` pairs make one step."""
+    """DPO on the student's own divergences; `batch_size` pairs make one step.
+
+    With no `validation_cases`, the last step is kept.
+    """
 
     steps: int = Field(default=885, gt=0)
     batch_size: int = Field(default=40, gt=0)
@@ -35,4 +38,6 @@ class DpoRecipe(Recipe):
     temperature: float = Field(default=0.7, ge=0)
     candidates: int = Field(default=4, gt=0)
     teacher_checkpoint: str = ""
-    validation_cases: int = Field(default=400, gt=0)
+    validation_cases: int = Field(default=400, ge=0)
+    first_turn_only: bool = False
+    reject_over_refusal: bool = False

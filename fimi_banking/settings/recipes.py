@@ -41,7 +41,10 @@ class Student(Frozen):
 
 # %% ../../nbs/lib/settings/recipes.ipynb #10a94a75
 class Recipe(Frozen):
-    """What all training stages have in common. A `lora_rank` of 0 trains every weight."""
+    """What all training stages have in common. A `lora_rank` of 0 trains every weight.
+
+    With `lora_activated` the adapter leaves the system message and the schemas to the base weights.
+    """
 
     steps: int = Field(gt=0)
     learning_rate: float = Field(gt=0)
@@ -53,6 +56,7 @@ class Recipe(Frozen):
     micro_batch: int = Field(default=16, gt=0)
     max_length: int = Field(default=16_384, gt=1)
     lora_rank: int = Field(default=0, ge=0)
+    lora_activated: bool = False
     precision: Literal["float32", "bfloat16"] = "float32"
     activation_checkpointing: bool = False
     checkpoint_every: int = Field(default=100, gt=0)

@@ -26,6 +26,7 @@ from trl import DPOConfig, DPOTrainer
 
 from ..files.inputs import InputError
 from ..settings.preferences import DpoRecipe
+from .models.activated import Opening
 from .models.checkpoints import chat_format, context_length
 from .models.plain_head import use_plain_head
 from .models.templates import ChatFormat, Tools
@@ -188,7 +189,8 @@ def train_dpo(
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
         raise InputError(f"there are no pairs to train on ({reasons or 'none were given'})")
     order = shuffled(len(usable), recipe.steps * recipe.batch_size, recipe.seed)
-    order = grouped_by_length(order, lambda i: usable[i].length, recipe.batch_size, recipe.seed)
+    if not recipe.lora_activated:  # Otherwise there is no padding to save, and mixed batches stay.
+        order = grouped_by_length(order, lambda i: usable[i].length, recipe.batch_size, recipe.seed)
     used = sorted(set(order))
     left_out += Counter(beyond_last_step=len(usable) - len(used))
 
@@ -214,4 +216,6 @@ def train_dpo(
         "data": fingerprint(part.tolist() for index in used for part in usable[index]),
         "validated": validate is not None,
     }
-    return run_stage("dpo", model, tokenizer, recipe, config, build, inputs, validate)
+    prompts = [pair.prompt for pair in pairs]
+    opening = Opening.of(template, prompts, tools) if recipe.lora_activated else None
+    return run_stage("dpo", model, tokenizer, recipe, config, build, inputs, validate, opening)

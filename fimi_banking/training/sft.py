@@ -24,6 +24,7 @@ from trl import SFTConfig, SFTTrainer
 from ..chat.messages import Message
 from ..files.inputs import InputError
 from ..settings.recipes import SftRecipe
+from .models.activated import Opening
 from .models.checkpoints import chat_format, context_length
 from .models.templates import Tools
 from .record import Outcome
@@ -129,7 +130,8 @@ def train_sft(
         }
 
     order = shuffled(len(dialogs), recipe.steps * recipe.batch_size, recipe.seed)
-    order = grouped_by_length(order, lambda i: len(example(i)), recipe.batch_size, recipe.seed)
+    if not recipe.lora_activated:  # Otherwise there is no padding to save, and mixed batches stay.
+        order = grouped_by_length(order, lambda i: len(example(i)), recipe.batch_size, recipe.seed)
     data = fingerprint(example(index).flatten().tolist() for index in sorted(set(order)))
 
     def build(trainable: Any) -> _Trainer:
@@ -137,4 +139,5 @@ def train_sft(
         return _Trainer(trainable, config, collate, plan, processing_class=tokenizer)
 
     inputs = {"dialogs": len(dialogs), "data": data, "validated": validate is not None}
-    return run_stage("sft", model, tokenizer, recipe, config, build, inputs, validate)
+    opening = Opening.of(template, dialogs, tools) if recipe.lora_activated else None
+    return run_stage("sft", model, tokenizer, recipe, config, build, inputs, validate, opening)

@@ -37,6 +37,7 @@ from ..chat.messages import to_json
 from ..files.folders import locked
 from ..files.inputs import InputError, write_atomically
 from ..settings.recipes import Recipe
+from .models.activated import Opening, read_opening_once
 from .models.checkpoints import chat_format, weights_hash
 from .models.muon import MuonAdamW
 from .models.plain_head import use_plain_head
@@ -207,16 +208,24 @@ def run_stage(
     build: Callable[[Any], StageTrainer],
     inputs: Mapping[str, Any],
     validate: Validator | None = None,
+    opening: Opening | None = None,
 ) -> Outcome:
     """Train, or resume, or just load a finished stage; leave the chosen weights in `model`.
 
     `config` is built on `trainer_settings`. `build` makes the trainer for the model it is given,
     which may carry an adapter. `inputs` identify the data. A sharded model keeps its last weights.
+    An activated adapter needs the data's `opening`. It is saved alone, and `model` stays as it was.
     """
     out, state = Path(config.output_dir).parent, PartialState()
     sharded = is_sharded(config)
     if sharded and (recipe.lora_rank or recipe.optimizer == "muon"):
         raise InputError("lora_rank and muon need whole weights; launch without ZeRO-3 or FSDP")
+    if recipe.lora_activated and not (opening and recipe.lora_rank):
+        raise InputError(
+            "lora_activated: needs a lora_rank, and is for DPO and supervised training"
+        )
+    if recipe.lora_activated and recipe.activation_checkpointing:
+        raise InputError("lora_activated: set activation_checkpointing = false")
     if config.n_gpu > 1:
         raise InputError("several GPUs are visible; use accelerate launch or CUDA_VISIBLE_DEVICES")
     if model.config.get_text_config() is not model.config:  # Image and audio towers stay unused.
@@ -235,12 +244,15 @@ def run_stage(
     }
     with locked(out) if state.is_main_process else nullcontext():
         if gather_object([state.is_main_process and claim(out, identity, type(recipe))])[0]:
-            if not sharded:
+            if not (sharded or opening):
                 _load_weights(model, out)
             return Outcome.load(out)
-        with _as_trainable(model, recipe) as trainable:
+        with _as_trainable(model, recipe, opening) as trainable:
             trainer = build(trainable)
-            use_plain_head(model, getattr(config, "temperature", 1.0))
+            if opening:
+                read_opening_once(model, opening)
+            else:
+                use_plain_head(model, getattr(config, "temperature", 1.0))
             trainer.recipe, trainer.measures = recipe, {}
             progress = _Progress(
                 name, trainer, validate and partial(_validate, trainer, validate, model)
@@ -253,14 +265,14 @@ def run_stage(
                 with closing(progress):
                     trainer.train(resume_from_checkpoint=str(last) if progress.start else None)
             state.wait_for_everyone()
-            if recipe.lora_rank:
+            if recipe.lora_rank and not opening:
                 set_peft_model_state_dict(trainable, load_peft_weights(str(progress.best), "cpu"))
                 trainable.merge_adapter()
-            elif not sharded:
+            elif not (sharded or opening):
                 _load_weights(model, progress.best)
         state.wait_for_everyone()
         if state.is_main_process:
-            _publish(model, tokenizer, progress.best, out, bool(recipe.lora_rank))
+            _publish(model, tokenizer, progress.best, out, recipe)
             write_manifest(out, identity, finished=True)
             shutil.rmtree(progress.checkpoints)
         state.wait_for_everyone()
@@ -285,7 +297,7 @@ def is_sharded(config: Any) -> bool:
 
 # %% ../../nbs/lib/training/stage.ipynb #d2f504e0
 @contextmanager
-def _as_trainable(model: PreTrainedModel, recipe: Recipe) -> Iterator[Any]:
+def _as_trainable(model: PreTrainedModel, recipe: Recipe, opening: Opening | None) -> Iterator[Any]:
     """Add the recipe's adapter, and afterwards undo what PEFT and TRL did to the model object."""
     trainable = model
     if recipe.lora_rank:
@@ -295,7 +307,11 @@ def _as_trainable(model: PreTrainedModel, recipe: Recipe) -> Iterator[Any]:
         names = [name for name, layer in model.named_modules() if layer in linear]
         rank = recipe.lora_rank
         adapter = LoraConfig(
-            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=names
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules=names,
+            alora_invocation_tokens=list(opening.invocation) if opening else None,
         )
         trainable = get_peft_model(model, adapter)
     try:
@@ -324,15 +340,22 @@ _PROCESSOR_FILES = (
 
 
 def _publish(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, best: Path, out: Path, merged: bool
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    best: Path,
+    out: Path,
+    recipe: Recipe,
 ) -> None:
+    merged = bool(recipe.lora_rank) and not recipe.lora_activated
     skipped = shutil.ignore_patterns("training_args.bin", "README.md")
     shutil.copytree(best, out / "adapter" if merged else out, ignore=skipped, dirs_exist_ok=True)
+    tokenizer.save_pretrained(out)
+    if recipe.lora_activated:
+        return
     config = model.config
     for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
         part.dtype = model.dtype
     (model if merged else config).save_pretrained(out)
-    tokenizer.save_pretrained(out)
     if config.get_text_config() is not config and model.name_or_path:
         for name in _PROCESSOR_FILES:
             found = cached_file(
