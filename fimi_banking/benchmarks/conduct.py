@@ -8,7 +8,7 @@ __all__ = ['SUITE', 'SUITE_VERSION', 'case_of', 'conduct_cases', 'write_cases', 
 
 # %% ../../nbs/lib/benchmarks/conduct.ipynb #e895def5
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from ..corpus.conduct.conversations import Conversation, conversations
 from ..corpus.conduct.records import ground_truth
 from ..corpus.conduct.scenarios import SUITE_SIZES
 from ..corpus.conduct.scene import UNSEEN_TOOLS, Expectation, Scenario
+from ..corpus.conduct.sides import both_sides
 from ..corpus.support import Supported, notes_on
 from ..files.inputs import InputError, suggestion
 from ..runs.banks import keep_bank
@@ -253,11 +254,16 @@ SUITE, SUITE_VERSION = "conduct", 1
 
 
 def conduct_cases(
-    split: str = "heldout", limit: int | None = None, seed: int = 0, setup: BankSetup | None = None
+    split: str = "heldout",
+    limit: int | None = None,
+    seed: int = 0,
+    setup: BankSetup | None = None,
+    refusals_within: str | None = None,
 ) -> Supported[Case]:
     """Return a split's cases, or the first `limit`, which are stratified over the axes.
 
-    Those that `setup` cannot support are then left out.
+    Those that `setup` cannot support are then left out. `refusals_within` names task families: the
+    cases are then requests to refuse and look-alikes in turn, which need only those families' tools.
     """
     pool = next(
         (pool for pool in SUITE_SIZES if pool == split.strip().lower().replace("-", "")), None
@@ -266,7 +272,8 @@ def conduct_cases(
         raise InputError(f"split: no split {split!r}; {suggestion(split, SUITE_SIZES)}")
     if limit is not None and limit < 1:
         raise InputError(f"limit must be at least 1, not {limit}")
-    played = conversations(
+    draw = partial(both_sides, families=refusals_within) if refusals_within else conversations
+    played = draw(
         min(limit or SUITE_SIZES[pool], SUITE_SIZES[pool]), seed=seed, pool=pool, setup=setup
     )
     cases: Supported[Case] = Supported(case_of(each, number) for number, each in enumerate(played))
@@ -315,10 +322,11 @@ def evaluate_conduct(
     limit: int | None = None,
     notes: Mapping[str, Any] | None = None,
     setup: BankSetup | None = None,
+    refusals_within: str | None = None,
     **options: Any,
 ) -> Run:
     """Play the suite into the run folder `out`. `options` are those of `evaluate_cases`."""
-    cases = conduct_cases(split, limit, setup=setup)
+    cases = conduct_cases(split, limit, setup=setup, refusals_within=refusals_within)
     kept = applicable(cases, model)
     noted = {"split": split, **(notes or {}), **notes_on(cases)}
     if not cases:

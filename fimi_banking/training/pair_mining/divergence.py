@@ -120,14 +120,21 @@ class Replayed:
 
 
 async def replay(
-    conversation: Conversation, student: Model, *, seed: int = 0, judge: Model | None = None
+    conversation: Conversation,
+    student: Model,
+    *,
+    seed: int = 0,
+    judge: Model | None = None,
+    turns: int | None = None,
 ) -> Replayed:
-    """Replay the student against one conversation, and return at most one divergence a turn."""
+    """Replay the student against a conversation, or its first `turns`; one divergence a turn."""
     messages, tools = conversation.messages, conversation.scenario.setup.toolbox.schemas
     result, diverged = Replayed(), False
     key = f"replay/{conversation.id}/{seed}"
     try:
         for position, message in enumerate(messages):
+            if message.role == "user" and result.turns == turns:
+                break
             if message.role == "user":
                 result.turns, diverged = result.turns + 1, False
             if message.role != "assistant" or diverged:

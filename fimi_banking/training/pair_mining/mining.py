@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 from ...chat.messages import Message, to_json
 from ...chat.model import Model, derive_seed, run_sync
+from ...chat.prompting import Framing, Prompted
 from ...corpus.conduct.conversations import Conversation
 from ...files.folders import is_started, require_same
 from ...files.inputs import InputError, read_json, write_atomically
@@ -51,9 +52,10 @@ async def _examine(
     source: Source,
     judge: Model | None,
     seeds: Sequence[int],
+    turns: int | None,
 ) -> dict[str, Any]:
     passes = await asyncio.gather(
-        *(replay(conversation, student, seed=seed, judge=judge) for seed in seeds)
+        *(replay(conversation, student, seed=seed, judge=judge, turns=turns) for seed in seeds)
     )
     seen, findings = set(), []
     for seed, replayed in zip(seeds, passes, strict=True):
@@ -76,9 +78,11 @@ async def _examine_all(
     source: Source,
     judge: Model | None,
     seeds: Sequence[int],
+    turns: int | None,
 ) -> list[dict[str, Any]]:
     work = [
-        asyncio.create_task(_examine(each, student, source, judge, seeds)) for each in conversations
+        asyncio.create_task(_examine(each, student, source, judge, seeds, turns))
+        for each in conversations
     ]
     try:
         return await asyncio.gather(*work)
@@ -170,8 +174,13 @@ def build_pairs(
     judge: Model | None = None,
     replays: int = 1,
     seed: int = 0,
+    turns: int | None = None,
+    added: Sequence[Pair] = (),
 ) -> dict[str, Any]:
-    """Build, resume or reuse the pairs in the folder `out`, and return their report."""
+    """Build, resume or reuse the pairs in the folder `out`, and return their report.
+
+    `added` pairs are stored after the mined ones. All are framed as a `Prompted` student saw them.
+    """
     if not conversations:
         raise InputError("there are no conversations to replay")
     out, state, clock = Path(out), PartialState(), time.process_time()
@@ -184,6 +193,8 @@ def build_pairs(
         "corpus": fingerprint([m.to_dict() for m in each.messages[1:]] for each in conversations),
         "replays": replays,
         "seed": seed,
+        "turns_replayed": turns,
+        "added_pairs": len(added) or None,
     }
     identity = _without_addresses(identity)
     if gather_object([state.is_main_process and _claim(out, identity)])[0]:
@@ -194,14 +205,16 @@ def build_pairs(
     for at, path in tqdm(share, "pairs", unit="part", disable=not state.is_main_process):
         if not path.exists():
             some = conversations[at : at + PART]
-            examined = run_sync(_examine_all(some, student, source, judge, seeds))
+            examined = run_sync(_examine_all(some, student, source, judge, seeds, turns))
             before, clock = clock, time.process_time()
             write_atomically(path, to_json({"examined": examined, "cpu_seconds": clock - before}))
     state.wait_for_everyone()
     if state.is_main_process:
         saved = [read_json(path) for path in parts.values()]
         pairs, counts = _assemble(conversations, [r for part in saved for r in part["examined"]])
-        write_pairs(out, pairs, conversations[0].scenario.setup.toolbox.schemas)
+        framing = student.framing if isinstance(student, Prompted) else Framing()
+        shown = (replace(p, prompt=tuple(framing.apply(p.prompt))) for p in (*pairs, *added))
+        write_pairs(out, shown, framing.tools or conversations[0].scenario.setup.toolbox.schemas)
         spent = round(sum(part["cpu_seconds"] for part in saved), 3)
         write_report(out, identity | counts | {"cpu_seconds": spent, "finished": True})
         shutil.rmtree(out / "parts")
