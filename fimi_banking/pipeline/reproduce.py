@@ -20,7 +20,7 @@ from ..files.folders import locked
 from ..files.inputs import InputError
 from .figures import draw
 from .notebooks import execute
-from .plan import Arm, arms
+from .plan import Arm
 from .schedule import Job, run_stages
 from .workspace import Workspace
 from ..settings.locations import notebooks
@@ -109,7 +109,7 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
             share_done=partial(_share_done, workspace, arm.name),
         )
 
-    planned = arms(workspace.profile)
+    planned = workspace.plan
     trained = {arm.name for arm in planned if not workspace.is_untouched(arm.name)}
     training, evaluation = [], []
     for arm in planned:

@@ -20,8 +20,9 @@ from .stages import bank_of
 from ..settings.profiles import Profile, load_profile
 from ..settings.secrets import Address
 
-# %% ../../nbs/lib/pipeline/workspace.ipynb #06ce9648
-VERSION = 1
+# %% ../../nbs/lib/pipeline/workspace.ipynb #5dda2ad7
+VERSION = 2
+_SHARED_BASE = 1  # The version whose seeds all start from one base.
 _FREE = (".url", ".key_variable", ".concurrency", ".vllm_url")
 
 
@@ -42,6 +43,11 @@ def _with_credentials(profile: Profile) -> Profile:
         if Address(url := os.environ.get(_variable(key), "")) == stored
     }
     return profile.with_settings(given)
+
+
+def _version(folder: Path) -> int:
+    path = folder / "profile.json"
+    return int(read_json(path)["version"]) if path.exists() else VERSION
 
 
 def _own_bank(profile: Profile) -> dict[str, str]:
@@ -72,7 +78,7 @@ class Workspace:
     def create(cls, folder: str | Path, profile: Profile) -> Self:
         """Start a workspace, or continue the one that has these settings."""
         cls.check(folder := Path(folder), profile)
-        stored = {"version": VERSION, "name": profile.name, "settings": profile.flat()}
+        stored = {"version": _version(folder), "name": profile.name, "settings": profile.flat()}
         stored |= _own_bank(profile)
         write_atomically(folder / "profile.json", orjson.dumps(stored, option=orjson.OPT_INDENT_2))
         return cls(folder, profile)
@@ -104,9 +110,14 @@ class Workspace:
         """The folder of tables and figures."""
         return self.folder / "exhibits"
 
+    @property
+    def plan(self) -> list[Arm]:
+        """The models to train, as they were planned when the work began."""
+        return arms(self.profile, shared_base=_version(self.folder) == _SHARED_BASE)
+
     def arm(self, name: str) -> tuple[Arm, Profile]:
         """Return a model of the plan, and the profile with that model's own settings."""
-        planned = {arm.name: arm for arm in arms(self.profile)}
+        planned = {arm.name: arm for arm in self.plan}
         if name not in planned:
             raise InputError(f"arm: the profile plans no {name!r}; {suggestion(name, planned)}")
         arm = planned[name]

@@ -1,10 +1,12 @@
 """Which base each seed starts from."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from fimi_banking.pipeline.plan import arms
+from fimi_banking.pipeline.reproduce import stages
 from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.settings.profiles import load_profile
 
@@ -31,6 +33,17 @@ def test_no_two_bases_or_controls_read_the_dialogs_in_one_order(first):
         for suffix in ("", "_seed1", "_seed2")
     ]
     assert len(set(seeds)) == 6
+
+
+def test_a_workspace_begun_with_a_shared_base_keeps_it(tmp_path):
+    profile, path = load_profile("laptop"), tmp_path / "profile.json"
+    assert Workspace.create(tmp_path, profile).arm("grpo_seed1")[0].start == "base_seed1"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 1}))
+    Workspace.create(tmp_path, profile)
+    for resumed in (Workspace.open(tmp_path), Workspace(tmp_path, profile)):
+        arm, settings = resumed.arm("lapsed_control_seed1")
+        assert (arm.start, settings.control.seed) == ("lapsed_base", 1)
+        assert not [stage for stage in stages(resumed) if "base_seed" in stage.name]
 
 
 def test_an_untouched_student_is_the_one_base():
