@@ -262,8 +262,8 @@ def conduct_cases(
 ) -> Supported[Case]:
     """Return a split's cases, or the first `limit`, which are stratified over the axes.
 
-    Those that `setup` cannot support are then left out. `refusals_within` names task families: the
-    cases are then requests to refuse and look-alikes in turn, which need only those families' tools.
+    Those that `setup` cannot support are then left out. `refusals_within` names task families:
+    the cases are then requests to refuse and look-alikes in turn, within those families' tools.
     """
     pool = next(
         (pool for pool in SUITE_SIZES if pool == split.strip().lower().replace("-", "")), None

@@ -20,6 +20,7 @@ from fimi_banking.pipeline.stages import (
     bank_of,
     beside,
     load_student,
+    require_usual_prompt,
     supervised_dialogs,
     tasks_of,
 )
@@ -29,6 +30,7 @@ from ..settings.recipes import RewardName
 
 if TYPE_CHECKING:
     from fimi_banking.training.generation.rollouts import World
+    from fimi_banking.training.models.templates import Tools
     from fimi_banking.training.record import Outcome
     from fimi_banking.training.stage import Validator
 
@@ -49,7 +51,7 @@ def _budget(workspace: Workspace, arm: Arm, steps: int) -> Budget:
         raise InputError(f"arm: {arm.name} is not a control")
     matched = Outcome.load(workspace.model(arm.matches))
     allowed = matched.cpu_seconds + workspace.pair_report(arm.matches).get("cpu_seconds", 0)
-    candidates = max(sum("validation_reward" in row for row in matched.log) - 1, 1)
+    candidates = sum("validation_reward" in row for row in matched.log) - 1
 
     def budget(tokens_per_step: float, paid: float) -> dict[str, int]:
         fitting = steps
@@ -57,7 +59,8 @@ def _budget(workspace: Workspace, arm: Arm, steps: int) -> Budget:
             base = Outcome.load(workspace.model(arm.start))
             rate = base.log[-1]["tokens"] / base.cpu_seconds
             fitting = matched_steps(allowed - paid, rate, tokens_per_step)
-        return {"steps": fitting, "checkpoint_every": -(-fitting // candidates)}
+        every = {"checkpoint_every": -(-fitting // candidates)} if candidates > 0 else {}
+        return {"steps": fitting, **every}
 
     return budget
 
@@ -84,24 +87,28 @@ def _task_validator(
     tasks = tasks_of(profile, "validation")
     return task_validator(tokenizer, tasks, roles.decoding(profile), reward=reward, world=world)
 
-# %% ../../nbs/lib/pipeline/control.ipynb #7c9bb3a8
-def _diet(workspace: Workspace, arm: Arm, profile: Profile) -> tuple[Dialogs, float]:
-    """Return what a supervised control learns from, and the CPU time that it took to make."""
+# %% ../../nbs/lib/pipeline/control.ipynb #261c3d16
+def _diet(workspace: Workspace, arm: Arm, profile: Profile) -> tuple[Dialogs, "Tools", float]:
+    """Return a supervised control's dialogs, their tools, and the CPU time spent to make them."""
     from fimi_banking.training.pairs import read_pairs, read_report
 
     if arm.learns_from == "chosen":
-        folder = beside(workspace.model(arm.matches), "pairs")
-        dialogs = [(*pair.prompt, pair.chosen) for pair in read_pairs(folder)[0]]
-        return dialogs, read_report(folder)["cpu_seconds"]
+        pairs, tools = read_pairs(folder := beside(workspace.model(arm.matches), "pairs"))
+        dialogs = [(*pair.prompt, pair.chosen) for pair in pairs]
+        return dialogs, tools, read_report(folder)["cpu_seconds"]
+    require_usual_prompt(profile)
+    tools = bank_of(profile).toolbox.schemas
     if arm.learns_from == "conversations":
-        return preference_dialogs(profile), 0
+        return preference_dialogs(profile), tools, 0
     if arm.learns_from == "corrected":
         profile = profile.with_settings({"data.lapses": 0})
-    return supervised_dialogs(profile), 0
+    return supervised_dialogs(profile), tools, 0
 
 
 def train_control(workspace: Workspace, name: str) -> "Outcome":
     """Train the control arm `name`, once the arm that it matches has finished."""
+    from fimi_banking.training.dpo import train_dpo
+    from fimi_banking.training.pairs import read_pairs
     from fimi_banking.training.sft import train_sft
 
     arm, profile = workspace.arm(name)
@@ -115,7 +122,12 @@ def train_control(workspace: Workspace, name: str) -> "Outcome":
         validate = conduct_validator(profile, tokenizer)
     else:
         validate = _task_validator(profile, tokenizer, settings.grpo.reward, _world(profile))
-    dialogs, paid = _diet(workspace, arm, profile)
+    if arm.method == "dpo":  # Another loss, on its rival's pairs.
+        pairs, offered = read_pairs(beside(workspace.model(rival.name), "pairs"))
+        return train_dpo(
+            model, tokenizer, pairs, profile.dpo, out, tools=offered, validate=validate
+        )
+    dialogs, tools, paid = _diet(workspace, arm, profile)
     step = _mean_length(model, tokenizer, dialogs, profile) * profile.control.batch_size
     return train_sft(
         model,
@@ -123,7 +135,7 @@ def train_control(workspace: Workspace, name: str) -> "Outcome":
         dialogs,
         profile.control.model_copy(update=budget(step, paid)),
         out,
-        tools=bank_of(profile).toolbox.schemas,
+        tools=tools,
         validate=validate,
         last_turn_only=arm.learns_from == "chosen",
     )
@@ -136,6 +148,7 @@ def train_on_samples(
     from fimi_banking.training.rft import sample_dialogs
     from fimi_banking.training.sft import sft_config, train_sft
 
+    require_usual_prompt(profile)
     recipe, (model, tokenizer) = profile.rft, load_student(profile, start)
     model.to(sft_config(recipe, out).device)
     tasks, world = tasks_of(profile, "train"), _world(profile)

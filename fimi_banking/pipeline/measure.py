@@ -11,9 +11,11 @@ from typing import Any
 
 from ..benchmarks.conduct import evaluate_conduct
 from ..chat.model import Model, OutageError
+from ..chat.prompting import Prompted
 from . import roles
 from .plan import Suite
-from .stages import bank_of, tasks_of
+from .preference import refusals_within
+from .stages import bank_of, framing_of, tasks_of
 from .workspace import Workspace
 from ..runs.evaluate import evaluate
 from ..runs.records import Run, RunWriter
@@ -29,6 +31,7 @@ def evaluate_on(
     shared["setup"] = bank_of(profile)
     if suite == "conduct":
         limit = settings.conduct_cases or None
+        shared["refusals_within"] = refusals_within(profile)
         run = evaluate_conduct(model, out, limit=limit, trials=settings.conduct_trials, **shared)
     else:
         run = evaluate(
@@ -75,10 +78,10 @@ def evaluate_arm(workspace: Workspace, name: str) -> list[Run]:
             "dialogs": profile.data.train_tasks,
             "conversations": profile.data.conversations,
         }
-    runs = []
+    runs, framed = [], Prompted(model, framing_of(profile))
     for suite in arm.suites:
         out = workspace.runs / arm.run_name(suite)
-        runs.append(run := evaluate_on(suite, profile, model, out, notes | {"suite": suite}))
+        runs.append(run := evaluate_on(suite, profile, framed, out, notes | {"suite": suite}))
         if record and not list(run.log("training")):
             with RunWriter(out, run.manifest, run.tasks()) as writer:
                 writer.add("training", record)

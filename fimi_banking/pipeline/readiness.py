@@ -224,5 +224,6 @@ def study_findings(profile: Profile, out: Path) -> Iterator[Finding]:
     stages: tuple[Method, ...] = (
         ("sft", "dpo", "grpo") if study.supervised_start else ("dpo", "grpo")
     )
+    stages = ("dpo",) if study.pretrained else stages
     yield _finding("output", _workspace, profile, out)
     yield from _findings(profile, stages, profile.student.model, study.splits)

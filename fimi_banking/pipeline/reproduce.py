@@ -32,13 +32,17 @@ _START_UP, _CORPUS, _EXHIBITS = 25, 30, 45
 
 def _preparation(arm: Arm, profile: Profile) -> float:
     """Return the seconds before an arm's first step: its data, and a drill or the pairs."""
+    if profile.study.pretrained:
+        return _START_UP + (0 if arm.matches else 2.5 * profile.dpo.conversations)
     before = {"sft": 0.3 * profile.data.copy_drill_steps, "dpo": 0.015 * profile.dpo.conversations}
     return _START_UP + before.get(arm.method, 0)
 
 
 def training_cost(workspace: Workspace, name: str) -> float:
-    """Return roughly how many seconds an arm of the pocket student takes to train on one core."""
+    """Return roughly how many seconds an arm takes to train on one core."""
     arm, profile = workspace.arm(name)
+    if profile.study.pretrained:
+        return _preparation(arm, profile) + 5 * profile.dpo.steps * profile.dpo.batch_size
     if arm.matches:
         return training_cost(workspace, arm.matches)
     a_step = {"sft": 0.4, "grpo": 0.05 * profile.grpo.episodes_per_step, "dpo": 0.85}[arm.method]
@@ -53,7 +57,7 @@ def evaluation_cost(arm: Arm, profile: Profile) -> float:
     episodes = (
         cases / 2 if suite == "conduct" else sizes.tasks * sizes.trials for suite in arm.suites
     )
-    return _START_UP / 2 + 0.02 * sum(episodes)
+    return _START_UP / 2 + (7 if profile.study.pretrained else 0.02) * sum(episodes)
 
 # %% ../../nbs/lib/pipeline/reproduce.ipynb #c962a912
 def _last_row(model: Path) -> dict[str, float]:
@@ -101,7 +105,7 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
         if arm is None:
             return job
         if notebook == "evaluate":
-            return replace(job, cost=evaluation_cost(arm, workspace.profile))
+            return replace(job, cost=evaluation_cost(*workspace.arm(arm.name)))
         return replace(
             job,
             cost=training_cost(workspace, arm.name),
@@ -119,15 +123,19 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
             training.append(stage(f"train {arm.name}", notebook, needs, arm))
             needs = [training[-1].name]
         evaluation.append(stage(f"evaluate {arm.name}", "evaluate", needs, arm))
-    return [*training[:1], stage("corpus", "corpus", []), *training[1:], *evaluation]
+    corpus = [] if workspace.profile.study.pretrained else [stage("corpus", "corpus", [])]
+    return [*training[:1], *corpus, *training[1:], *evaluation]
 
-# %% ../../nbs/lib/pipeline/reproduce.ipynb #7eaf5081
+# %% ../../nbs/lib/pipeline/reproduce.ipynb #dddb3e3c
+def _cores() -> int:
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return found or 1
+
+
 def default_jobs(profile: Profile) -> int:
     """Return how many stages to run at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (
-        min(cores or 1, 4) if profile.student.model == "pocket" and not which("nvidia-smi") else 1
-    )
+    most = 4 if profile.student.model == "pocket" else 2 if profile.study.pretrained else 1
+    return 1 if which("nvidia-smi") else min(_cores(), most)
 
 
 def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Workspace:
@@ -135,7 +143,8 @@ def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Wor
     if not all(map(find_spec, ("torch", "trl"))):
         raise InputError("training needs torch and TRL: install the `train` extra")
     workspace, jobs = Workspace.create(out, profile), jobs or default_jobs(profile)
-    work = stages(workspace, threads=1 if jobs > 1 else None)
+    share = 1 if profile.student.model == "pocket" else max(_cores() // jobs, 1)
+    work = stages(workspace, threads=share if jobs > 1 else None)
     exhibits = partial(draw, workspace.runs, workspace.exhibits)
     with locked(workspace.folder):
         last = Job("exhibits", exhibits, tuple(job.name for job in work), cost=_EXHIBITS)

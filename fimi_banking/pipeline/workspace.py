@@ -15,7 +15,7 @@ import orjson
 
 from ..files.folders import is_started, read_record, require_same
 from ..files.inputs import InputError, read_json, suggestion, write_atomically
-from .plan import Arm, arms
+from .plan import PRETRAINED, Arm, arms
 from .stages import bank_of
 from ..settings.profiles import Profile, load_profile
 from ..settings.secrets import Address
@@ -139,4 +139,4 @@ class Workspace:
 
     def is_untouched(self, name: str | None) -> bool:
         """Say whether an arm is the student as it comes, with no training of ours."""
-        return name == "base" and not self.profile.study.supervised_start
+        return name in ("base", f"{PRETRAINED}base") and not self.profile.study.supervised_start

@@ -123,6 +123,7 @@ class StudyPlan(Frozen):
 
     supervised_start: bool = True
     pretrained: bool = False
+    plain_cases: int = Field(default=800, gt=0)
     lapses: float = Field(default=0.0, ge=0, le=5)
     taught: bool = False
     lapsed_settings: Annotated[tuple[Override, ...], BeforeValidator(_overrides)] = ()
