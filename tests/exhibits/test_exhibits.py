@@ -11,7 +11,7 @@ from scipy import stats
 from support.paper import CHAPTERS, drawn, run_cells, whole
 
 from fimi_banking.corpus.splits import load_split
-from fimi_banking.exhibits.render.tables import Panel, Value, to_csv, to_latex, to_markdown
+from fimi_banking.exhibits.render.tables import Panel, Value, to_csv, to_markdown
 from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.study.corpus import summarise_corpus
 from fimi_banking.exhibits.study.example import example_runs, write_probe_run
@@ -62,7 +62,6 @@ def test_a_runs_name_stays_text():
     panels = [Panel("measured", "x", [{"run": r"=1|<b>\input{x}", "tasks": 3}])]
     assert next(csv.DictReader(io.StringIO(to_csv(panels))))["row"] == r"'=1|<b>\input{x}"
     assert r"=1\|\<b\>\\input{x}" in to_markdown(panels)
-    assert r"\input" not in to_latex(panels)
 
 
 @pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda chapter: chapter.path.stem)

@@ -14,15 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...chat.messages import to_json
-from fimi_banking.exhibits.render.tables import (
-    Panel,
-    latex_text,
-    markdown_text,
-    to_csv,
-    to_latex,
-    to_markdown,
-    unbroken,
-)
+from .latex import to_latex
+from .tables import Panel, markdown_text, to_csv, to_markdown, unbroken
 from ...files.inputs import write_atomically
 
 if TYPE_CHECKING:
@@ -67,11 +60,7 @@ class Exhibit:
             texts["md"] = f"{head}![{self.name}]({self.name}.png)\n"
         else:
             texts["md"] = head + to_markdown(self.panels)
-            caption = latex_text(f"{self.title}. {self.caption}")
-            texts["tex"] = (
-                f"\\begin{{table}}[p]\n\\centering\\small\n\\caption{{{caption}}}\n"
-                f"\\label{{{self.name}}}\n{to_latex(self.panels)}\\end{{table}}\n"
-            )
+            texts["tex"] = to_latex(self.name, self.title, self.caption, self.panels)
         contents = {suffix: text.encode() for suffix, text in texts.items()} | self.images
         folder = "" if self.name == LEDGER else "figures/" if self.figure else "tables/"
         return {f"{folder}{self.name}.{suffix}": data for suffix, data in contents.items()}
