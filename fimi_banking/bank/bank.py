@@ -110,13 +110,19 @@ class Bank:
         return record
 
     def login_context(self) -> Record:
-        """Return what the assistant knows before it calls anything: whose login, and which ids."""
-        linked = self._state.linked
+        """Return what the assistant knows before it calls anything: whose login, and which ids.
+
+        The ids are sorted, since a record's own order would tell which one a task is about.
+        """
+
+        def linked(*sections: str) -> list[str]:
+            return [key for section in sections for key in sorted(self._state.linked(section))]
+
         record = self._state.record
         login = record.get("login_context") or {}
         return {
             "customer_id": record.get("customer_id") or login.get("customer_id"),
             "linked_accounts": linked("accounts"),
-            "linked_products": [*linked("deposits"), *linked("loans"), *linked("insurance")],
+            "linked_products": linked("deposits", "loans", "insurance"),
             "linked_cards": linked("cards"),
         }

@@ -230,6 +230,8 @@ def run_stage(
         raise InputError("several GPUs are visible; use accelerate launch or CUDA_VISIBLE_DEVICES")
     if model.config.get_text_config() is not model.config:  # Image and audio towers stay unused.
         config.ddp_find_unused_parameters = True
+    if getattr(model.config, "num_local_experts", None) == 0:  # Granite 4's dense models.
+        config.router_aux_loss_coef = 0.0
     logging.disable_progress_bar()
     torch.backends.cuda.enable_cudnn_sdp(False)  # It keeps a graph for every shape of batch.
     model.generation_config.eos_token_id = sorted(chat_format(model, tokenizer).stop_ids)

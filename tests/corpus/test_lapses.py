@@ -64,7 +64,8 @@ def test_lapses_are_planted_at_the_stated_rates(faultless, to_refuse, scale):
         assert found.low < scale * rate < found.high < found.low + 0.15, lapse
 
 
-def test_rate_zero_gives_the_released_dialogs_byte_for_byte():
+def test_rate_zero_gives_the_released_dialogs_but_for_the_order_of_login_ids(monkeypatch):
+    monkeypatch.setattr("fimi_banking.bank.bank.sorted", list, raising=False)
     small = ["data.train_tasks=400", "data.conversations=120", "data.validation_tasks=100"]
 
     def digest(scale):
