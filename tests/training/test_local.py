@@ -162,7 +162,7 @@ def test_recycled_pages_do_not_leak_between_conversations():
         request = Request([Message("user", text)])
         fresh = LocalModel(model, shared.format, GREEDY)
         assert run_sync(shared.complete(request)) == run_sync(fresh.complete(request))
-    assert shared._sampler._paged.pages.in_use == 0
+    assert shared._sampler.decoder.held_bytes == 0
     assert not shared.traces
 
 

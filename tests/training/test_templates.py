@@ -112,7 +112,7 @@ def test_leaving_schemas_out_must_be_declared():
 
 
 def test_calls_that_could_not_be_read_back_are_refused():
-    tokenizer = toy_tokenizer()
+    tokenizer = toy_tokenizer("qwen3_coder")
     tokenizer.chat_template += "{# edited #}"
     with pytest.raises(InputError, match="response_template"):
         ChatFormat(tokenizer).require_tools()

@@ -143,13 +143,15 @@ class PagedDecoder:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.pages = Pages()
+        self._rows: dict[str, Row] = {}
+        self._starts: dict[str, int] = {}
         self._body, self._head = model.get_decoder(), model.get_output_embeddings()
         config, size = model.config, self._body.layers[0].self_attn.head_dim
         self._heads = config.num_attention_heads
         shape = (config.num_hidden_layers, 0, config.num_key_value_heads)
         self._keys = torch.zeros(*shape, size, PAGE, device=model.device)
         self._values = torch.zeros(*shape, PAGE, size, device=model.device)
-        self.page_bytes: int = 2 * 4 * shape[0] * shape[2] * size * PAGE
+        self._page_bytes: int = 2 * 4 * shape[0] * shape[2] * size * PAGE
 
     @staticmethod
     def supports(model: PreTrainedModel) -> bool:
@@ -162,9 +164,38 @@ class PagedDecoder:
             and len({parameter.device for parameter in model.parameters()}) == 1
         )
 
+    @property
+    def held_bytes(self) -> int:
+        """The size of the keys and values that live dialogs hold."""
+        return self.pages.in_use * self._page_bytes
+
+    def begin(self, key: str, ids: list[int]) -> int:
+        """Give a dialog the input of its next turn; return how many tokens must be computed."""
+        row = self._rows.setdefault(key, Row())
+        if ids[:-1][: len(row.ids)] != row.ids:
+            self.pages.release(row)
+        self._starts[key] = self.pages.extend(row, ids)
+        return len(ids) - self._starts[key]
+
+    def append(self, key: str, token: int) -> None:
+        """Add the token that a dialog has just drawn."""
+        row = self._rows[key]
+        row.ids.append(token)
+        if len(row.ids) > len(row.pages) * PAGE:
+            self.pages.extend(row, row.ids)
+
+    def release(self, key: str) -> None:
+        """Forget a dialog."""
+        self.pages.release(self._rows.pop(key, Row()))
+
+    def logits(self, keys: Sequence[str]) -> Tensor:
+        """Compute what these dialogs have been given, and return the logits after each."""
+        rows = [self._rows[key] for key in keys]
+        starts = [self._starts.pop(key, len(self._rows[key].ids) - 1) for key in keys]
+        return self._forward(rows, starts)
+
     @torch.inference_mode()
-    def __call__(self, rows: Sequence[Row], starts: Sequence[int]) -> Tensor:
-        """Compute each row's tokens from its start, and return the logits after its last."""
+    def _forward(self, rows: Sequence[Row], starts: Sequence[int]) -> Tensor:
         self._grow()
         device, count = self._keys.device, len(rows)
         places = [(row, len(row.ids) - 1) for row in rows]

@@ -7,6 +7,7 @@ __all__ = ['load_tokenizer', 'visible_gpus', 'load_checkpoint', 'chat_format', '
 
 # %% ../../../nbs/lib/training/models/checkpoints.ipynb #71505b85
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,10 +19,11 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import logging
+from transformers.utils import find_adapter_config_file, logging
 
 from ...files.inputs import InputError
 from ...settings.recipes import Template
+from .activation import Activation
 from .kernels import use_fast_kernels
 from .templates import ChatFormat, use_hermes_template
 
@@ -56,6 +58,17 @@ def visible_gpus() -> int:
     return int(torch.cuda.device_count())
 
 
+def _load_model(source: str | Path, dtype: str) -> PreTrainedModel:
+    found = find_adapter_config_file(str(source))
+    adapter = json.loads(Path(found).read_bytes()) if found else {}
+    if not adapter.get("alora_invocation_tokens"):
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    from peft import PeftModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(adapter["base_model_name_or_path"], dtype=dtype)
+    return PeftModelForCausalLM.from_pretrained(base, str(source), torch_device="cpu")
+
+
 def load_checkpoint(
     source: str | Path,
     *,
@@ -66,7 +79,7 @@ def load_checkpoint(
     logging.disable_progress_bar()
     tokenizer = load_tokenizer(source, chat_template)
     with _loading(source):
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        model = _load_model(source, dtype)
     use_fast_kernels(model)
     return model, tokenizer
 
@@ -84,8 +97,14 @@ def context_length(model: PreTrainedModel, limit: int | None = None) -> int:
 
 # %% ../../../nbs/lib/training/models/checkpoints.ipynb #f4f2b39b
 def weights_hash(model: PreTrainedModel) -> str:
-    """Return the SHA-256 of a model's parameter names and values."""
+    """Return the SHA-256 of a model's parameter names and values, and any adapter's settings."""
     digest = hashlib.sha256()
+    activation = Activation(model)
+    model = activation.model
+    for adapter in model.peft_config.values() if activation.invocation else ():
+        digest.update(
+            repr((activation.invocation, adapter.lora_alpha, adapter.use_rslora)).encode()
+        )
     for name, parameter in model.named_parameters():
         digest.update(name.encode())
         digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())

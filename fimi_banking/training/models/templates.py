@@ -278,8 +278,19 @@ class ChatFormat:
 
             with suppress(ValueError):
                 add_response_schema(self.tokenizer)
-        described = self.tokenizer.response_template
+        described = self.tokenizer.response_template or self._hermes_response()
         return described and load_response_template(described)
+
+    def _hermes_response(self) -> dict[str, Any] | None:
+        """Describe the replies of a template that writes calls as JSON in Hermes tags."""
+        if self.dropped:
+            return None
+        text = self.render([_QUESTION, _CALL], invite=False).partition(_ASKED)[2]
+        call = rf'<tool_call>\s*{{"name": ?"{_TOOL}", ?"arguments": ?{{.*}}}}\s*</tool_call>'
+        if not re.search(call, text):
+            return None
+        header = self.render([_QUESTION]).removeprefix(self.render([_QUESTION], invite=False))
+        return {**HERMES_RESPONSE, "start_anchor": header}
 
     def _closer(self, reply: Message, following: Message, known: set[int]) -> str:
         """Return the token with which the template ends a reply of this kind."""
