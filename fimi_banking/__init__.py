@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Agent', 'BankEnv', 'ChatClient', 'GrpoRecipe', 'Id', 'InputError', 'Run', 'Score', 'Script', 'State', 'Task',
-           'Trajectory', 'Words', 'compare', 'evaluate', 'evaluate_cases', 'evaluate_conduct', 'family', 'load_bank',
-           'load_split', 'report', 'score', 'tool', 'train_grpo']
+           'Trajectory', 'Words', 'compare', 'episodes', 'evaluate', 'evaluate_cases', 'evaluate_conduct', 'family',
+           'load_bank', 'load_split', 'report', 'score', 'tool', 'train_grpo']
 
 # %% ../nbs/lib/front_door.ipynb #454e7e1d
 from importlib import import_module
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fimi_banking.api import (  # noqa: F401
         compare,
+        episodes,
         evaluate,
         evaluate_cases,
         evaluate_conduct,
@@ -40,7 +41,15 @@ if TYPE_CHECKING:
 # %% ../nbs/lib/front_door.ipynb #8bd7fe0f
 __version__ = "0.1.0"
 _HOMES = {
-    "api": ["compare", "evaluate", "evaluate_cases", "evaluate_conduct", "report", "train_grpo"],
+    "api": [
+        "compare",
+        "episodes",
+        "evaluate",
+        "evaluate_cases",
+        "evaluate_conduct",
+        "report",
+        "train_grpo",
+    ],
     "bank.arguments": ["Id", "Words"],
     "bank.state": ["State"],
     "bank.toolbox": ["tool"],
@@ -61,8 +70,8 @@ _HOMES = {
 _all_ = [
     "Agent", "BankEnv", "ChatClient", "GrpoRecipe", "Id", "InputError",
     "Run", "Score", "Script", "State", "Task", "Trajectory",
-    "Words", "compare", "evaluate", "evaluate_cases", "evaluate_conduct", "family",
-    "load_bank", "load_split", "report", "score", "tool", "train_grpo",
+    "Words", "compare", "episodes", "evaluate", "evaluate_cases", "evaluate_conduct",
+    "family", "load_bank", "load_split", "report", "score", "tool", "train_grpo",
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """The top-level names, and the examples of docs/evaluate/python.md that use only them."""
 
 import ast
+import json
 import math
 import pickle
 import runpy
@@ -95,6 +96,29 @@ def test_runs_are_compared_under_a_reward_of_ones_own():
     for value in (math.nan, None, "1"):
         with pytest.raises(fimi.InputError, match="not a finite number"):
             fimi.compare(short, long, reward=lambda *_, value=value: value)
+
+
+def test_episodes_are_a_reports_complete_rows_scored_in_the_runs_own_bank():
+    setup = fimi.load_bank(EXAMPLES / "konkan_bank")
+    tasks = fimi.load_split("heldout", families="deposit_rates", limit=3, setup=setup)
+
+    def follow(messages, tools):
+        [task] = [
+            t for t in tasks if json.loads(t.customer)["customer_id"] in messages[0]["content"]
+        ]
+        if task is tasks[1]:
+            raise ConnectionError
+        turn = sum(message["role"] == "assistant" for message in messages)
+        return step_message(task.reference[turn], turn).to_dict()
+
+    run = fimi.evaluate(tasks, fimi.Agent(follow, retries=0), setup=setup)
+    found = list(fimi.episodes(str(run.folder)))
+    assert [each.task for each in found] == [tasks[0], tasks[2]]
+    assert all(each.score.guarded_passed for each in found)
+    assert fimi.report(run).results.frame["complete"].tolist() == [True, False, True]
+    assert str(found[0].trajectory) in repr(found[0])
+    with pytest.raises(fimi.InputError, match="not of bank tasks"):
+        next(fimi.episodes(fimi.evaluate_conduct(lambda *_: "No.", limit=1, trials=1)))
 
 
 def test_the_added_tool_and_family_earn_full_reward_in_a_pickled_environment(monkeypatch):

@@ -53,6 +53,10 @@ class Outcome:
     manifest: dict[str, Any]
     log: list[LogRow]
 
+    def __repr__(self) -> str:
+        kept = f"kept step {self.best_step:,} of {self.log[-1]['step']:,}"
+        return f"<Outcome of {self.manifest.get('stage')}: {kept}; the rows are in .log>"
+
     @property
     def best_step(self) -> int:
         """The step that validation chose."""
