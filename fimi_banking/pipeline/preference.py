@@ -158,6 +158,7 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     """Build pairs from the divergences of the checkpoint `start`, and train it on them."""
     from fimi_banking.training.dpo import dpo_config, train_dpo
     from fimi_banking.training.local import LocalModel
+    from fimi_banking.training.models.checkpoints import load_checkpoint
     from fimi_banking.training.pair_mining.mining import build_pairs, write_report
     from fimi_banking.training.pair_mining.over_refusal import over_refusal_pairs
     from fimi_banking.training.pairs import read_pairs
@@ -166,7 +167,11 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
     recipe, folder = profile.dpo, beside(out, "pairs")
     model, tokenizer = load_student(profile, start)
     device = dpo_config(recipe, out).device  # Also refuses a bad recipe before any replay.
-    local = LocalModel(model.to(device), tokenizer, _sampling(profile), name="student")
+    sampled, template = model, profile.student.chat_template
+    if device.type == "cuda" and recipe.precision == "bfloat16":
+        # Loaded anew, since a cast would round the rotary frequencies.
+        sampled, _ = load_checkpoint(start, chat_template=template, dtype="bfloat16")
+    local = LocalModel(sampled.to(device), tokenizer, _sampling(profile), name="student")
     student, judge = Prompted(local, framing_of(profile)), roles.served(profile.judge)
     replayed = preference_conversations(profile)
     report = build_pairs(
@@ -180,6 +185,8 @@ def train_preferences(profile: Profile, out: str | Path, start: str | Path) -> "
         turns=1 if recipe.first_turn_only else None,
         added=over_refusal_pairs(replayed) if recipe.reject_over_refusal else (),
     )
+    if sampled is not model:
+        sampled.to("meta")  # Frees the GPU for training.
     pairs, tools = read_pairs(folder)
     if not pairs:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in report["left_out"].items())

@@ -26,8 +26,8 @@ from trl import DPOConfig, DPOTrainer
 
 from ..files.inputs import InputError
 from ..settings.preferences import DpoRecipe
-from .models.activated import Opening
 from .models.checkpoints import chat_format, context_length
+from .models.opening import Opening
 from .models.plain_head import use_plain_head
 from .models.templates import ChatFormat, Tools
 from .pairs import Pair

@@ -24,8 +24,8 @@ from trl import SFTConfig, SFTTrainer
 from ..chat.messages import Message
 from ..files.inputs import InputError
 from ..settings.recipes import SftRecipe
-from .models.activated import Opening
 from .models.checkpoints import chat_format, context_length
+from .models.opening import Opening
 from .models.templates import Tools
 from .record import Outcome
 from fimi_banking.training.stage import (

@@ -37,9 +37,9 @@ from ..chat.messages import to_json
 from ..files.folders import locked
 from ..files.inputs import InputError, write_atomically
 from ..settings.recipes import Recipe
-from .models.activated import Opening, read_opening_once
 from .models.checkpoints import chat_format, weights_hash
 from .models.muon import MuonAdamW
+from .models.opening import Opening, read_opening_once
 from .models.plain_head import use_plain_head
 from fimi_banking.training.record import (
     LOG,

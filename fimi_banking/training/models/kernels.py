@@ -9,6 +9,7 @@ __all__ = ['ConvolvedLinear', 'use_fast_kernels', 'blas_products']
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,10 +56,20 @@ def use_fast_kernels(model: torch.nn.Module) -> None:
 _MIN_WEIGHTS = 1 << 16
 
 
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrix: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return torch.from_numpy(np.matmul(rows.detach().numpy(), matrix.numpy()))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Product.apply(gradient.contiguous(), ctx.matrix.T), None
+
+
 class _BlasLinear(torch.nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        flat = inputs.reshape(-1, self.in_features).numpy()
-        outputs = torch.from_numpy(np.matmul(flat, self.weight.detach().numpy().T))
+        outputs = _Product.apply(inputs.reshape(-1, self.in_features), self.weight.detach().T)
         if self.bias is not None:
             outputs += self.bias
         return outputs.view(*inputs.shape[:-1], self.out_features)
@@ -71,7 +82,10 @@ def _thread_pools() -> ThreadpoolController:
 
 @contextmanager
 def blas_products(layers: Sequence[torch.nn.Linear]) -> Iterator[None]:
-    """Compute large float32 layers with NumPy for a while, where that pays. Without gradients."""
+    """Compute large float32 layers with NumPy for a while, where that pays.
+
+    Their weights get no gradient.
+    """
     pays = _on_amd() and torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
     usual = {
         layer: type(layer)
