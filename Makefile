@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup reproduce figures keep lab export test lint unit notebooks smoke frameworks
+.PHONY: help setup reproduce figures keep docs lab export test lint unit notebooks smoke frameworks
 
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -28,6 +28,10 @@ figures: $(READY)  ## Redraw paper_figures/ from the committed runs
 keep: $(READY)  ## Make the runs and models of WORKSPACE the committed ones
 	$(BIN)/python -c 'import sys; from fimi_banking.pipeline.keeping import keep; print(*keep(*sys.argv[1:]), sep="\n")' '$(WORKSPACE)' paper_figures
 	$(MAKE) figures
+
+docs: $(READY)  ## Build the offline site; open out/site/index.html
+	rm -rf out/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site --doctree-dir out/doctrees . out/site
 
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(BIN)/jupyter lab --ip=127.0.0.1 nbs/index.ipynb

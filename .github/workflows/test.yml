@@ -23,4 +23,5 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends texlive-latex-recommended
       - run: make test

@@ -1,8 +1,6 @@
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 from support.assistants import Follower
 
 from fimi_banking.chat.messages import Message, ToolCall
@@ -17,14 +15,6 @@ from fimi_banking.tasks.families.accounts import balance
 from fimi_banking.tasks.families.deposits import open_fd
 
 MARKUP = '</script><!--<script><img src=x onerror="window.ran=1"><u>{{ 7 * 7 }}</u> &amp; \u2028₹'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, timeout=180_000)
 
 
 @pytest.fixture
