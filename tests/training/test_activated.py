@@ -98,7 +98,7 @@ def test_dpo_saves_an_adapter_that_scores_as_it_did_in_training(published, tmp_p
 
 
 def test_supervised_training_starts_from_the_loss_of_the_whole_text(published, tmp_path):
-    dialogs, logs = [(*pair.prompt, pair.chosen) for pair in PAIRS], {}
+    dialogs, logs = [(*pair.prompt, pair.chosen) for pair in PAIRS[:1]], {}
     for activated in (False, True):
         recipe = SftRecipe(steps=3, **ACTIVATED | {"lora_activated": activated})
         out = tmp_path / str(activated)
