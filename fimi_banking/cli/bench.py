@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: fimi bench --only in_process,bootstrap --json"
     add = parser.add_argument
     lines = "in_process, over_http, in_flight, bootstrap, long_run, start_up, rollouts"
+    lines += ", shared_prefix"
     add("--only", metavar="LINES", help=f"any of {lines}, with commas (default: all)")
     summary = "the share of the work to do; below 1, speeds are shown but not judged (default: 1)"
     add("--scale", metavar="S", type=options.number(float, 0.001, 1), default=1.0, help=summary)

@@ -22,7 +22,7 @@ from .bootstrap import bootstrap
 from .episodes import in_flight, in_process, over_http
 from .measurements import Line
 from .processes import long_run, start_up
-from .rollouts import rollouts
+from .rollouts import PRETRAINED, rollouts, shared_prefix
 
 # %% ../../nbs/lib/speed/suite.ipynb #35eb6e1f
 BENCH_VERSION = 1
@@ -73,7 +73,25 @@ class Benchmark:
 LINES: dict[str, Callable[[float], Line]] = {
     line.__name__: line
     for line in (in_process, over_http, in_flight, bootstrap, long_run, start_up, rollouts)
-}
+} | {"shared_prefix": shared_prefix}
+
+
+def _obstacle(name: str, scale: float) -> str | None:
+    """Return why a line that nobody asked for by name is left out, if it is."""
+    if name in ("rollouts", "shared_prefix") and find_spec("torch") is None:
+        return "it needs the `train` extra"
+    if name != "shared_prefix":
+        return None
+    if scale < 1:
+        return "it downloads a model and takes minutes at any scale; name it to run it"
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "*.jinja", "*.safetensors"]
+    try:
+        snapshot_download(PRETRAINED, allow_patterns=files, local_files_only="CI" in os.environ)
+    except Exception:  # The Hub and its HTTP client share no error class.
+        return f"{PRETRAINED} cannot be downloaded"
+    return None
 
 
 def bench(
@@ -93,9 +111,9 @@ def bench(
         if not Path(model, "config.json").is_file():
             raise InputError(f"{model}: not a model folder (it has no config.json)")
         chosen["rollouts"] = partial(rollouts, checkpoint=model)
-    elif not named and find_spec("torch") is None:
-        del chosen["rollouts"]
-        skipped["rollouts"] = "it needs the `train` extra"
+    if not named:
+        skipped = {name: reason for name in chosen if (reason := _obstacle(name, scale))}
+        chosen = {name: line for name, line in chosen.items() if name not in skipped}
     try:
         for number, (name, measure) in enumerate(chosen.items(), start=1):
             print(f"[{number}/{len(chosen)}] {name}", file=sys.stderr, flush=True)

@@ -17,8 +17,8 @@ def test_every_line_is_measured_and_its_outputs_are_right(fimi):
     outcome = fimi("bench", "--scale", 0.005, "--json")
     assert outcome.status == 0, outcome.out + outcome.err
     report = json.loads(outcome.out)
-    assert list(report["lines"]) == list(suite.LINES)
-    assert (report["missed"], report["skipped"]) == ([], {})
+    assert list(report["lines"]) + list(report["skipped"]) == list(suite.LINES)
+    assert (report["missed"], list(report["skipped"])) == ([], ["shared_prefix"])
     judged = {
         line: [(name, f["value"]) for name, f in figures(report, line).items() if f["holds"]]
         for line in report["lines"]
@@ -82,6 +82,30 @@ def test_without_torch_rollouts_are_skipped_in_the_open(monkeypatch):
     monkeypatch.setattr(suite, "find_spec", lambda name: None)
     monkeypatch.setattr(suite, "LINES", {"rollouts": suite.rollouts})
     assert "Skipped rollouts: it needs the `train` extra" in str(suite.bench())
+
+
+def test_a_model_that_cannot_be_had_skips_its_line_and_ci_never_downloads(monkeypatch):
+    def offline(model, *, local_files_only, **_):
+        asked.append(local_files_only)
+        raise OSError
+
+    asked = []
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    monkeypatch.setattr(suite, "LINES", {"shared_prefix": suite.shared_prefix})
+    assert f"Skipped shared_prefix: {suite.PRETRAINED} cannot be downloaded" in str(suite.bench())
+    assert asked == [True]
+
+
+def test_the_shared_prefix_line_compares_turns_with_generate(tmp_path):
+    from fimi_banking.training.models.toys import toy_model, toy_tokenizer
+
+    tokenizer = toy_tokenizer()
+    for part in (tokenizer, toy_model(tokenizer, "granite", max_position_embeddings=20_000)):
+        part.save_pretrained(tmp_path)
+    figures = {figure.name: figure for figure in suite.shared_prefix(0.05, tmp_path).figures}
+    assert figures["identical turns"].value == 1
+    assert figures["prompt tokens per turn"].value > 5000
 
 
 def test_an_interruption_keeps_the_lines_measured_so_far(fimi, monkeypatch):

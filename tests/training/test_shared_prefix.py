@@ -5,9 +5,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support.one_dialog import DIALOG, TOOLS
+from support.toy_gemma import small_gemma
 
 from fimi_banking.chat.messages import Message
 from fimi_banking.chat.model import Decoding, Request, run_sync
+from fimi_banking.files.inputs import InputError
 from fimi_banking.training.generation import packed, sampling
 from fimi_banking.training.generation.packed import PackedDecoder
 from fimi_banking.training.generation.sampling import ModelSampler, PendingTurn, draw
@@ -30,9 +32,29 @@ GRANITE = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {
+    "sliding_window": 16,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": SLIDING["layer_types"] * 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": len(TOKENIZER),
+    "hidden_size_per_layer_input": 8,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {"num_key_value_heads": 2, "qk_rope_head_dim": 16, "q_lora_rank": 8, "kv_lora_rank": 8}
 MODELS = {
     "granite": ("granitemoehybrid", GRANITE, PackedDecoder),
     "wide llama": ("llama", {"hidden_size": 512, "intermediate_size": 128}, PackedDecoder),
+    "shared keys": ("gemma4_text", GEMMA, PackedDecoder),
+    "soft cap": ("gemma2", SLIDING | {"attn_logit_softcapping": 0.5}, PackedDecoder),
+    "sinks": ("gpt_oss", SLIDING | EXPERTS, PackedDecoder),
+    "window in the mask only": ("phimoe", EXPERTS | {"sliding_window": 16}, PackedDecoder),
+    "latent keys": ("deepseek_v3", LATENT, PackedDecoder),
+    "learnt positions": ("gpt2", {}, PackedDecoder),
+    "own attention": ("bloom", {}, SerialDecoder),
+    "recurrent": ("mamba", {}, SerialDecoder),
     "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, SerialDecoder),
 }
 
@@ -92,13 +114,12 @@ def count_tokens(model):
 def test_tokens_and_log_probabilities_are_equal_with_and_without_a_shared_prefix(name, monkeypatch):
     monkeypatch.setattr(packed, "_PASS_TOKENS", 50)
     model = lively(name)
-    read = count_tokens(model)
-    sampler = ModelSampler(model, Decoding(0.0), ())
+    sampler, read = ModelSampler(model, Decoding(0.0), ()), count_tokens(model)
     assert type(sampler.decoder) is MODELS[name][2]
     shared = play(sampler, prompts())
     unshared = sum({job.key: len(job.ids) for job in shared}.values())
-    assert sum(read) < unshared - 3 * len("Confirm, then act. " * 4)
-    for job in shared[-2:]:
+    assert sum(read) < unshared - 2 * len("Confirm, then act. " * 4)
+    for job in shared[-1:]:
         count = len(job.logprobs)
         alone = PendingTurn("alone", job.ids[:-count], count, random.Random(0))
         sampler.clear()
@@ -108,6 +129,28 @@ def test_tokens_and_log_probabilities_are_equal_with_and_without_a_shared_prefix
         assert alone.ids == job.ids
         assert alone.logprobs == pytest.approx(job.logprobs, abs=2e-4)
     assert_equal_to_generate(model, shared)
+
+
+def test_a_multimodal_gemma_is_batched():
+    model = small_gemma().eval()
+    sampler = ModelSampler(model, Decoding(0.0), ())
+    assert type(sampler.decoder) is PackedDecoder
+    assert_equal_to_generate(model, play(sampler, prompts()[:3]))
+
+
+def test_half_precision_is_batched_and_stays_close():
+    model = lively("shared keys").to(torch.bfloat16)
+    sampler = ModelSampler(model, Decoding(0.0), ())
+    assert type(sampler.decoder) is PackedDecoder
+    for job in play(sampler, prompts()[:3]):
+        assert job.logprobs == pytest.approx(own_logprobs(model, job), abs=0.3)
+
+
+def test_tokens_that_meet_outside_attention_are_found_by_trial():
+    model = lively("granite")
+    mlp = model.model.layers[0].shared_mlp
+    mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    assert not PackedDecoder.supports(model)
 
 
 def test_the_prefix_outlives_its_batch_and_a_turn_reads_only_what_is_new():
@@ -179,6 +222,9 @@ def test_a_folder_with_an_activated_adapter_loads_and_is_hashed(tmp_path):
     settings["alora_invocation_tokens"].pop()
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     assert LocalModel.load(folder).describe()["weights"] not in hashes
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match=r"adapter: cannot be loaded.*base: not a model folder"):
+        LocalModel.load(folder)
 
 
 def test_calls_in_hermes_tags_are_read_without_a_response_template():

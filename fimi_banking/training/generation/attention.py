@@ -7,7 +7,7 @@ __all__ = ['attend', 'Run', 'PackedAttention']
 
 # %% ../../../nbs/lib/training/generation/attention.ipynb #3c484654
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,12 +73,11 @@ class PackedAttention:
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        window: int | None = None,
         *,
         scaling: float | None = None,
-        sliding_window: int | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
-        **_: Any,
     ) -> Tensor:
         """Store a layer's new keys and values, and return its output (1, tokens, heads, size)."""
         layer, (_one, heads, count, size) = self._store(key, value), query.shape
@@ -89,7 +88,7 @@ class PackedAttention:
             states = look.segment.states[layer][None, :, look.keys]
             return attend(folded[:, :, look.queries], states, look.mask, scale, softcap)
 
-        own, shared = self._plan(group, sliding_window, query.dtype)
+        own, shared = self._plan(group, window, query.dtype)
         outputs, totals = zip(*map(see, own), strict=True)
         output, total = torch.cat(outputs, 2).float(), torch.cat(totals, 2)
         for look in shared:

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from .attention import PackedAttention, Run
 from .prefixes import PrefixTree, Segment
+from .serial import agree
 from ..models.activation import Activation
 from ..models.kernels import blas_products
 
@@ -27,10 +28,19 @@ _NAME = "fimi_packed"
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    return options.pop("packed")(query, key, value, **options), None
+    extra = {name for name, option in options.items() if isinstance(option, Tensor)}
+    if extra - {"position_ids", "s_aux"} or isinstance(attention_mask, Tensor):
+        raise ValueError("this layer chooses for itself which tokens to attend to")
+    known = {name: options.get(name) for name in ("scaling", "softcap", "s_aux")}
+    return options["packed"](query, key, value, attention_mask, **known), None
+
+
+def _window(local_size: int | None = None, **_: Any) -> int | None:
+    return local_size
 
 
 AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _window)
 
 
 @contextmanager
@@ -77,18 +87,18 @@ class PackedDecoder:
         self._linear = [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
         self._token_bytes = 0
 
-    @staticmethod
-    def supports(model: PreTrainedModel) -> bool:
+    @classmethod
+    def supports(cls, model: PreTrainedModel) -> bool:
         """Say whether tokens meet only in attention of a kind that this decoder computes."""
         config = model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
         rotary = str(getattr(config, "rope_parameters", ""))
         return (
             model.is_backend_compatible()
-            and kinds <= {"full_attention", "attention"}
-            and not getattr(config, "sliding_window", None)
+            and kinds <= {"attention", "full_attention", "sliding_attention"}
             and not any(kind in rotary for kind in ("dynamic", "longrope"))
             and len({parameter.device for parameter in model.parameters()}) == 1
+            and cls(model, 0)._agrees()
         )
 
     @property
@@ -118,13 +128,31 @@ class PackedDecoder:
         self.tree.trim(self._keep_bytes // max(self._token_bytes, 1))
         leaves = [self.tree.leaves[key] for key in keys]
         found: dict[Segment, Tensor] = {}
-        with _packed_attention(self._model), blas_products(self._linear):
+        with blas_products(self._linear):
             for active, runs in _passes(leaves):
                 with self._activation.applied(active):
                     found |= self._forward(runs, set(leaves))
         if not self._token_bytes:
             self._token_bytes = sum(held[:, 0].nbytes for held in leaves[0].states.values())
         return torch.stack([found[leaf] for leaf in leaves]).float()
+
+    @torch.inference_mode()
+    def _agrees(self) -> bool:
+        """Decode two short dialogs, and compare the second with the model's usual forward pass."""
+        model, ids, training = self._model, [11, 12, 13, 14], self._model.training
+        try:
+            usual = model.eval()(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1]
+            self.tree.start("first", [21, 22])
+            self.tree.start("second", ids[:-1])
+            self.logits(["first", "second"])
+            self.append("first", 23)
+            self.append("second", ids[-1])
+            ours = self.logits(["first", "second"])[1]
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return False
+        finally:
+            model.train(training)
+        return agree(ours, usual, model)
 
     def _forward(self, runs: list[Run], leaves: set[Segment]) -> dict[Segment, Tensor]:
         ids: list[int] = []
@@ -135,13 +163,15 @@ class PackedDecoder:
                 last[segment] = len(ids) - 1
         device = self._model.device
         attention = PackedAttention(runs, device)
-        output = self._model(
-            input_ids=torch.tensor([ids], device=device),
-            position_ids=torch.tensor([attention.positions], device=device),
-            logits_to_keep=torch.tensor(list(last.values()), dtype=torch.long, device=device),
-            use_cache=False,
-            packed=attention,
-        )
+        kept = torch.tensor(list(last.values()), dtype=torch.long, device=device)
+        with _packed_attention(self._model):
+            output = self._model(
+                input_ids=torch.tensor([ids], device=device),
+                position_ids=torch.tensor([attention.positions], device=device),
+                logits_to_keep=kept,
+                use_cache=False,
+                packed=attention,
+            )
         for run in runs:
             run.segment.done = run.end
         return dict(zip(last, output.logits[0], strict=True))

@@ -8,8 +8,9 @@ __all__ = ['PendingTurn', 'Sampler', 'draw', 'Decoder', 'decoder_for', 'ModelSam
 # %% ../../../nbs/lib/training/generation/sampling.ipynb #55e8d61d
 import random
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -105,17 +106,17 @@ class Decoder(Protocol):
         """Forget a dialog."""
 
 
-def decoder_for(model: PreTrainedModel, keep_bytes: int) -> Decoder:
-    """Return the fastest decoder that is exact for this model."""
+def decoder_for(model: PreTrainedModel, keep_bytes: int) -> Callable[[], Decoder]:
+    """Return a maker of the fastest decoder that is exact for this model."""
     if (
         PagedDecoder.supports(model)
         and (model.config.hidden_size < _NARROW or model.device.type == "cuda")
         and not Activation(model).invocation
     ):
-        return PagedDecoder(model)
-    return (
-        PackedDecoder(model, keep_bytes) if PackedDecoder.supports(model) else SerialDecoder(model)
-    )
+        return partial(PagedDecoder, model)
+    if PackedDecoder.supports(model):
+        return partial(PackedDecoder, model, keep_bytes)
+    return partial(SerialDecoder, model)
 
 # %% ../../../nbs/lib/training/generation/sampling.ipynb #05e95853
 _PREFILL_TOKENS = 2048
@@ -132,16 +133,17 @@ class ModelSampler:
         stop_ids: Collection[int],
         cache_bytes: int | None = None,
     ) -> None:
-        self._model, self._decoding, self._stop_ids = model, decoding, stop_ids
+        self._decoding, self._stop_ids = decoding, stop_ids
         on_gpu = model.device.type == "cuda"
         usual = torch.cuda.mem_get_info(model.device)[0] // 4 if on_gpu else 3 << 30
         self._cache_bytes = cache_bytes or usual
         self._opening_bytes = self._cache_bytes * 2 // 3
+        self._new_decoder = decoder_for(model, self._opening_bytes)
         self.clear()
 
     def clear(self) -> None:
         """Forget everything."""
-        self.decoder = decoder_for(self._model, self._opening_bytes)
+        self.decoder = self._new_decoder()
         self._waiting: deque[PendingTurn] = deque()
         self._running: list[PendingTurn] = []
         self._cached: dict[str, None] = {}

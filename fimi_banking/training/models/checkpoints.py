@@ -65,7 +65,9 @@ def _load_model(source: str | Path, dtype: str) -> PreTrainedModel:
         return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     from peft import PeftModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(adapter["base_model_name_or_path"], dtype=dtype)
+    name = str(adapter.get("base_model_name_or_path"))
+    with _loading(name):
+        base = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return PeftModelForCausalLM.from_pretrained(base, str(source), torch_device="cpu")
 
 
