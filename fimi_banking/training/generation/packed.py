@@ -78,7 +78,8 @@ def _place(segment: Segment) -> list[int]:
 class PackedDecoder:
     """Next-token logits for many dialogs at once, by the model's own forward pass.
 
-    Ended dialogs stay, for others to share, while the whole cache is under `keep_bytes`.
+    Ended dialogs stay, for others to share, while the whole cache is under `keep_bytes` and they
+    take at most a quarter of that.
     """
 
     def __init__(self, model: PreTrainedModel, keep_bytes: int) -> None:
@@ -125,7 +126,8 @@ class PackedDecoder:
     @torch.inference_mode()
     def logits(self, keys: Sequence[str]) -> Tensor:
         """Compute what these dialogs have been given, and return the logits after each."""
-        self.tree.trim(self._keep_bytes // max(self._token_bytes, 1))
+        room = self._keep_bytes // max(self._token_bytes, 1)
+        self.tree.trim(min(room, self.tree.held_tokens + room // 4))
         leaves = [self.tree.leaves[key] for key in keys]
         found: dict[Segment, Tensor] = {}
         with blas_products(self._linear):

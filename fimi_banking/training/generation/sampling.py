@@ -134,6 +134,7 @@ class ModelSampler:
         cache_bytes: int | None = None,
     ) -> None:
         self._decoding, self._stop_ids = decoding, stop_ids
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would keep a graph for every length.
         on_gpu = model.device.type == "cuda"
         usual = torch.cuda.mem_get_info(model.device)[0] // 4 if on_gpu else 3 << 30
         self._cache_bytes = cache_bytes or usual
