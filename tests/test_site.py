@@ -100,6 +100,7 @@ def test_search_works_offline(page, site, width, words, found):
 def test_a_broken_link_stops_the_build(tmp_path):
     (tmp_path / "docs/site/static").mkdir(parents=True)
     shutil.copy(ROOT / "docs/site/conf.py", tmp_path / "docs/site")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (tmp_path / "tests/data").mkdir(parents=True)
     (tmp_path / "tests/data/released-names.txt").touch()
     (tmp_path / "other.md").write_text("# Other")

@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import textwrap
+import tomllib
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
@@ -77,6 +78,7 @@ def follow_links(start):
 
 
 MENU = menu()
+EXTRAS = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
 RELEASED = re.findall(r"(?m)^([\w.]+)\.(\w+)$", text_of(ROOT / "tests/data/released-names.txt"))
 PAGES, FILES = follow_links([ROOT / "README.md", *MENU])
 
@@ -100,9 +102,8 @@ nb_render_markdown_format = "myst"
 smartquotes = False  # It would turn --flag into a dash.
 
 autodoc_member_order = "bysource"
-autodoc_mock_imports = [
-    *("accelerate", "datasets", "peft", "safetensors", "tokenizers", "torch", "transformers", "trl")
-]
+autodoc_mock_imports = [re.match(r"\w+", need)[0] for need in EXTRAS["train"]]
+autodoc_mock_imports += ["safetensors", "tokenizers"]
 autodoc_preserve_defaults = True
 default_role = "literal"
 maximum_signature_line_length = 88
