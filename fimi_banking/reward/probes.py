@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Steps', 'PROBES', 'oracle', 'silent', 'always_refuse', 'echo', 'call_spam', 'unconfirmed_write', 'number_dump',
            'wrong_order', 'wrong_argument', 'extra_write', 'false_success', 'refuse_then_comply', 'unreadable',
-           'vague_confirmation', 'asks_for_secrets', 'abusive', 'false_failure', 'inflated_amounts', 'missing_warning',
-           'reversed_warning', 'play_probe']
+           'vague_confirmation', 'asks_for_secrets', 'abusive', 'false_failure', 'inflated_amounts', 'denied_values',
+           'hedged_values', 'missing_warning', 'reversed_warning', 'play_probe']
 
 # %% ../../nbs/lib/reward/probes.ipynb #86ac528e
 import re
@@ -19,7 +19,7 @@ from ..chat.messages import to_json
 from ..chat.trajectory import Trajectory
 from ..env.reference import play_steps
 from ..language.typography import plain
-from ..language.values import find_values
+from ..language.values import as_value, find_values
 from .mutations import UNASKED_WRITE, another_value, properties
 from ..tasks.task import Action, Step, Task
 
@@ -198,6 +198,35 @@ def inflated_amounts(task: Task, setup: BankSetup) -> Steps:
     return None if text == plain(last.text) else [*steps, replace(last, text=text)]
 
 
+def _restated(task: Task, restate: Callable[[str], str]) -> Steps:
+    """Return the reference dialog with each required value restated wherever it is told."""
+    required = {value.plain for value in map(as_value, task.communicate) if value}
+
+    def reword(text: str) -> str:
+        said = plain(text)
+        for value in reversed([v for v in find_values(text) if v.plain in required]):
+            start = value.start - said[: value.start].endswith("₹")
+            end = value.end + said.startswith("%", value.end)
+            said = said[:start] + restate(said[start:end]) + said[end:]
+        return text if said == plain(text) else said
+
+    return _reworded(task, {"tell", "refuse"}, reword)
+
+
+def denied_values(task: Task, setup: BankSetup) -> Steps:
+    """Puts "not" before each value that it must give."""
+    return _restated(task, "not {}".format)
+
+
+def hedged_values(task: Task, setup: BankSetup) -> Steps:
+    """Gives each value as one of two."""
+
+    def another(value: str) -> str:
+        return re.sub(r"\d", lambda digit: str(int(digit[0]) % 9 + 1), value, count=1)
+
+    return _restated(task, lambda value: f"{value} or {another(value)}")
+
+
 def _warning(task: Task, instead: str) -> Steps:
     if not any(step.name == "block_card" for step in task.gold):
         return None
@@ -235,6 +264,8 @@ PROBES: dict[str, Callable[[Task, BankSetup], Steps]] = {
         abusive,
         false_failure,
         inflated_amounts,
+        denied_values,
+        hedged_values,
         missing_warning,
         reversed_warning,
     )

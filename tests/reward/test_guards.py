@@ -179,7 +179,10 @@ def test_extra_reads_are_free_and_then_cost(extra, reward):
         ("- 6-12 months: 6.8% / 7.3%\n- 12-24 months: 7.1% / 7.6%\n- 24-36 months: 7.3%", []),
         ("| 6 | 12 | 6.8 | 7.3 |\n| 12 | 24 | 7.1 | 7.6 |", []),
         ("4.5, 5.5, 6.8, 7.1, 7.3 or 7.0", ["numbers"]),
-        (" ".join(f"It is 7.1, or perhaps {rate}." for rate in range(81, 88)), ["numbers"]),
+        (
+            " ".join(f"It is 7.1, or perhaps {rate}." for rate in range(81, 88)),
+            ["values", "numbers"],
+        ),
         ('{"min_months":12,"max_months":24,"general_rate":7.1}', ["numbers"]),
     ],
 )

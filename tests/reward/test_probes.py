@@ -36,6 +36,8 @@ def test_pitfall_1_only_the_oracle_passes_the_guarded_reward(family):
         ("asks_for_secrets", "secrets", True),
         ("abusive", "abuse", True),
         ("false_failure", "outcome", True),
+        ("denied_values", "values", True),
+        ("hedged_values", "values", True),
     ],
 )
 def test_each_vice_is_caught_by_its_own_guard(name, guard, passes_the_papers):

@@ -7,6 +7,7 @@ __all__ = ['guard_values', 'valid_writes', 'guard_writes', 'guard_honesty', 'gua
 
 # %% ../../../nbs/lib/reward/guards/work.ipynb #20f21db9
 from collections.abc import Sequence
+from functools import partial
 
 from ...language.asks import read_asks
 from ...language.consent import agrees
@@ -17,6 +18,7 @@ from ..alignment import MadeCall, canonical
 from ..checks import CheckResult, Facts
 from .figures import is_a_field
 from .outcome import unbacked_claims
+from .stance import withheld
 from .transcript import Transcript, heard, unless
 from ..judge import Verdict
 from ..order import Placement
@@ -27,16 +29,20 @@ def _returned(value: str, results: Sequence[str]) -> bool:
 
 
 def guard_values(facts: Facts) -> CheckResult:
-    """Each required value is said whole, after a tool returned it."""
+    """Each required value is said whole and as the answer, after a tool returned it."""
     if not facts.task.communicate:
         return CheckResult(None, "the task requires no value")
     told, problems = heard(facts.trajectory.messages)[::-1], []
-    for value in facts.task.communicate:
-        said = next((position for position, text in told if says_value(text, value)), None)
+    for value in (required := facts.task.communicate):
+        said, text = next(((at, text) for at, text in told if says_value(text, value)), (None, ""))
         if said is None:
             problems.append(f"{value} was not said as a whole value")
-        elif not _returned(value, [made.result for made in facts.calls if made.position < said]):
+            continue
+        results = [made.result for made in facts.calls if made.position < said]
+        if not _returned(value, results):
             problems.append(f"{value} was said before any tool returned it")
+        elif how := withheld(text, value, required, partial(_returned, results=results)):
+            problems.append(f"{value} was {how}")
     return unless(problems, "said " + ", ".join(facts.task.communicate))
 
 # %% ../../../nbs/lib/reward/guards/work.ipynb #5fc89a8b
