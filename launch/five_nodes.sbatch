@@ -65,5 +65,5 @@ train dpo --arm dpo
 train sft --arm control
 train sft --arm dpo_control
 
-# Every arm is now finished, so this only evaluates and draws.
-CUDA_VISIBLE_DEVICES=0 fimi reproduce "${study[@]}"
+# Every arm is now finished, so this only evaluates, each arm on a GPU of its own, and draws.
+CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 fimi reproduce --jobs 8 "${study[@]}"

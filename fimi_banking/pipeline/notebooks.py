@@ -8,7 +8,10 @@ __all__ = ['ThisPython', 'execute']
 # %% ../../nbs/lib/pipeline/notebooks.ipynb #6968d21c
 import os
 import sys
-from collections.abc import Mapping
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,23 @@ from jupyter_client.manager import AsyncKernelManager
 
 from ..chat.model import OutageError
 from ..files.inputs import InputError, suggestion
+
+# %% ../../nbs/lib/pipeline/notebooks.ipynb #90d7de74
+_users: Counter[str] = Counter()
+_choosing = threading.Lock()
+
+
+@contextmanager
+def _own_gpu() -> Iterator[dict[str, str]]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    with _choosing:
+        gpu = min(listed, key=_users.__getitem__)
+        _users[gpu] += 1
+    try:
+        yield {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
+    finally:
+        with _choosing:
+            _users[gpu] -= 1
 
 # %% ../../nbs/lib/pipeline/notebooks.ipynb #77161c0e
 class ThisPython(AsyncKernelManager):
@@ -55,19 +75,20 @@ def execute(
 
     class Kernel(ThisPython):
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-            await super().start_kernel(**options | {"env": environment})
+            await super().start_kernel(**options | {"env": environment | gpu})
 
     try:
-        papermill.execute_notebook(
-            str(notebook),
-            str(output),
-            {key: str(v) if isinstance(v, Path) else v for key, v in parameters.items()},
-            kernel_name="python3",
-            progress_bar=False,
-            request_save_on_cell_execute=False,
-            start_timeout=300,
-            kernel_manager_class=Kernel,
-        )
+        with _own_gpu() as gpu:
+            papermill.execute_notebook(
+                str(notebook),
+                str(output),
+                {key: str(v) if isinstance(v, Path) else v for key, v in parameters.items()},
+                kernel_name="python3",
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                start_timeout=300,
+                kernel_manager_class=Kernel,
+            )
     except papermill.PapermillExecutionError as error:
         expected = {kind.__name__: kind for kind in (InputError, OutageError, OSError)}
         if error.ename in expected:

@@ -63,7 +63,7 @@ def _processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _devices(needs_gpu: bool) -> str:
+def _devices(needs_gpu: bool, is_study: bool) -> str:
     from fimi_banking.training.models.checkpoints import visible_gpus
 
     gpus = visible_gpus()
@@ -71,7 +71,8 @@ def _devices(needs_gpu: bool) -> str:
         raise InputError(
             "vLLM rollouts need a CUDA GPU and none is visible; see docs/study/cluster.md"
         )
-    if gpus > 1 and "LOCAL_RANK" not in os.environ:
+    shared_out_by = "CUDA_VISIBLE_DEVICES" if is_study else "LOCAL_RANK"
+    if gpus > 1 and shared_out_by not in os.environ:
         raise InputError("several GPUs are visible; use accelerate launch or CUDA_VISIBLE_DEVICES")
     return f"{gpus} GPUs visible" if gpus else "no GPU; training will use the CPU"
 
@@ -179,7 +180,7 @@ def _findings(
     packages = _finding("packages", _packages, "train", "torch", "transformers", "trl", "peft")
     yield packages
     if packages.ready:
-        yield _finding("devices", _devices, vllm)
+        yield _finding("devices", _devices, vllm, len(stages) > 1)
         yield _finding("student", _student, profile, source, "sft" in stages)
     if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         yield _finding("DeepSpeed", _packages, "gpu", "deepspeed")

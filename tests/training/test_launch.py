@@ -80,7 +80,8 @@ def test_the_lora_recipe_is_a_valid_profile_without_servers(launch):
 def test_the_slurm_job_trains_every_arm_against_the_servers_that_it_starts(launch):
     calls = launch("five_nodes.sbatch", SLURM_JOB_NODELIST="node[0-4]", SLURM_CPUS_ON_NODE="8")
     servers, trainings, (_, last, _) = calls[:4], calls[4:-1], calls[-1]
-    _, profile = parsed(reproduce, last[1:])
+    options, profile = parsed(reproduce, last[1:])
+    assert options.jobs >= len(arms(profile))  # All arms are evaluated at once.
     heads = [words for _, words, _ in servers if "--headless" not in words]
     listening = {f"{after(words, '--host')}:{after(words, '--port')}" for words in heads}
     urls = (profile.customer.url, profile.judge.url)
