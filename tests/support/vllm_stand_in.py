@@ -27,7 +27,7 @@ class Engine:
         self.model, _ = load_checkpoint(checkpoint)
         for weight in self.model.parameters():
             weight.data.zero_()
-        self.versions, self.batches, self.randomness = [], [], random.Random(0)
+        self.versions, self.batches, self.seeds, self.busy = [], [], [], threading.Lock()
         self.configuration = {
             "model_config": {"logprobs_mode": "processed_logprobs"},
             "weight_transfer_config": {"backend": "nccl"},
@@ -40,13 +40,15 @@ class Engine:
     def reset_prefix_cache(self):
         self.versions.append(weights_hash(self.model))
 
-    def sample(self, prompts, *, n, temperature, top_p, max_tokens, stop_token_ids, **_):
+    def sample(self, prompts, seeds, *, n, temperature, top_p, max_tokens, stop_token_ids, **_):
         assert n == 1 and prompts and all(type(token) is int for ids in prompts for token in ids)
+        assert all(0 <= seed < 2**63 for seed in seeds)
         self.batches.append(len(prompts))
+        self.seeds += seeds
         sampler = ModelSampler(self.model, Decoding(temperature, top_p), stop_token_ids)
         jobs = [
-            PendingTurn(str(i), list(ids), max_tokens, self.randomness)
-            for i, ids in enumerate(prompts)
+            PendingTurn(str(i), list(ids), max_tokens, random.Random(seed))
+            for i, (ids, seed) in enumerate(zip(prompts, seeds, strict=True))
         ]
         for job in jobs:
             sampler.add(job)
@@ -65,6 +67,8 @@ def vllm_server(engine):
 
     def completions(body):
         assert body["return_token_ids"] and body["return_tokens_as_token_ids"]
+        with engine.busy:  # vLLM gives a request's one seed to each of its prompts.
+            turns = engine.sample(body["prompt"], [body["seed"]] * len(body["prompt"]), **body)
         choices = [
             {
                 "prompt_token_ids": prompt,
@@ -75,7 +79,7 @@ def vllm_server(engine):
                     "top_logprobs": [None] * len(ids),
                 },
             }
-            for prompt, ids, logprobs in engine.sample(body["prompt"], **body)
+            for prompt, ids, logprobs in turns
         ]
         return {"choices": choices}
 
@@ -115,7 +119,10 @@ def vllm_server(engine):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -144,11 +151,17 @@ def without_nccl(patch):
     )
 
 
+class SamplingParams(SimpleNamespace):
+    def clone(self):
+        return SamplingParams(**vars(self))
+
+
 def colocate(patch, engine):
     """Put `engine` in the place of `vllm.LLM`."""
 
     def generate(prompts, sampling_params, use_tqdm):
-        turns = engine.sample([row["prompt_token_ids"] for row in prompts], **sampling_params)
+        ids, seeds = [row["prompt_token_ids"] for row in prompts], [p.seed for p in sampling_params]
+        turns = engine.sample(ids, seeds, **vars(sampling_params[0]))
         return [
             SimpleNamespace(prompt_token_ids=prompt, outputs=[output(ids, logprobs)])
             for prompt, ids, logprobs in turns
@@ -165,4 +178,4 @@ def colocate(patch, engine):
     llm.generate, llm.reset_prefix_cache = generate, engine.reset_prefix_cache
     patch.setattr(vllm_generation, "is_vllm_available", _available)
     patch.setattr(vllm_generation, "LLM", lambda **_: llm, raising=False)
-    patch.setattr(vllm_generation, "SamplingParams", dict, raising=False)
+    patch.setattr(vllm_generation, "SamplingParams", SamplingParams, raising=False)

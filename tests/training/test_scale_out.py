@@ -32,9 +32,9 @@ def test_two_processes(launched, trained_checkpoint, tmp_path, monkeypatch):
 
     assert first["dpo"]["log"][0]["validation_cases"] == 5
 
-    # vLLM was sent the weights of every step, and the twelve episodes of a step all at once.
+    # vLLM was sent the weights of every step, and a seed with each turn.
     assert engine.versions == first["vllm"]["weights"]
-    assert max(engine.batches) == 12 and len(set(engine.batches)) > 2
+    assert len(set(engine.seeds)) >= 2 * 12
 
     # The same episodes and gradient as one process, although a group straddles the two ranks.
     for name in ("sft", "local"):
@@ -52,6 +52,21 @@ def test_colocated_vllm_is_sent_each_update(lora_rank, trained_checkpoint, tmp_p
         seen = run("grpo", trained_checkpoint, tmp_path, monkeypatch, **settings)
     assert len(set(engine.versions)) == 3 and engine.versions[0] == seen["weights"][0]
     assert max(engine.batches) == 12 and seen["log"][1]["pass_rate"] > 0
+
+
+def test_vllm_plays_the_same_episodes_in_either_mode(trained_checkpoint, tmp_path, monkeypatch):
+    inside, behind = Engine(trained_checkpoint), Engine(trained_checkpoint)
+    colocate(monkeypatch, inside)
+    without_nccl(monkeypatch)
+    with mock.patch.dict(os.environ), vllm_server(behind) as url:
+        first, second = (
+            run("grpo", trained_checkpoint, tmp_path / mode, monkeypatch, steps=1, **settings)
+            for mode in ("vllm_colocate", "vllm_server")
+            for settings in [{"rollouts": mode, "vllm_url": url}]
+        )
+    assert first["lengths"] == second["lengths"] and sorted(inside.seeds) == sorted(behind.seeds)
+    assert len(set(first["lengths"][0][:4])) > 1  # A group shares its prompt, but not its draws.
+    assert inside.seeds.count(inside.seeds[0]) == 2  # Both validations open with the same seed.
 
 
 def test_a_vllm_failure_stops_the_run(trained_checkpoint, tmp_path, monkeypatch):

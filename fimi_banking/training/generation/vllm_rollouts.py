@@ -9,7 +9,9 @@ __all__ = ['VllmSampler', 'VllmPolicy']
 import asyncio
 import math
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from typing import Any, Self
 
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel
@@ -19,12 +21,70 @@ from .sampling import PendingTurn
 from ..local import LocalModel
 from ..models.templates import ChatFormat
 
+# %% ../../../nbs/lib/training/generation/vllm_rollouts.ipynb #f7b8c5e0
+_REQUESTS_IN_FLIGHT = 64  # The size of TRL's connection pool.
+
+
+class _SeededPrompt(list[int]):
+    seed: int
+
+    @classmethod
+    def of(cls, job: PendingTurn) -> Self:
+        prompt = cls(job.ids)
+        prompt.seed = job.randomness.getrandbits(63)
+        return prompt
+
+
+class _SeededEngine:
+    """A `vllm.LLM` that draws each prompt's turn with that prompt's seed."""
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+
+    def generate(self, rows: list[dict[str, Any]], sampling_params: Any, **options: Any) -> Any:
+        if not rows:
+            return []
+        prompts = [row["prompt_token_ids"] for row in rows]
+        settings = [sampling_params.clone() for _ in prompts]
+        for each, prompt in zip(settings, prompts, strict=True):
+            each.seed = prompt.seed
+        plain = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+        return self._llm.generate(plain, sampling_params=settings, **options)
+
+
+class _SeededClient:
+    """The same for TRL's `VLLMClient`. The server batches requests that arrive together."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def generate(
+        self, prompts: list[_SeededPrompt], generation_kwargs: dict[str, Any], **options: Any
+    ) -> dict[str, list[Any]]:
+        def ask(prompt: _SeededPrompt) -> Any:
+            fields = generation_kwargs | {"seed": prompt.seed}
+            return self._client.generate([prompt], generation_kwargs=fields, **options)
+
+        with ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) as pool:
+            answers = list(pool.map(ask, prompts))
+        keys = ("prompt_ids", "completion_ids", "logprobs")
+        return {key: [answer[key][0] for answer in answers] for key in keys}
+
+
+def _seeded(generation: Any) -> Any:
+    seeded = copy(generation)
+    if generation.mode == "colocate":
+        seeded.llm = _SeededEngine(generation.llm)
+    elif generation.accelerator.is_main_process:  # No other process has a client.
+        seeded.vllm_client = _SeededClient(generation.vllm_client)
+    return seeded
+
 # %% ../../../nbs/lib/training/generation/vllm_rollouts.ipynb #9516c350
 class VllmSampler:
     """A `Sampler` that sends all waiting jobs to a TRL `VLLMGeneration` in one call."""
 
     def __init__(self, generation: Any, decoding: Decoding) -> None:
-        self._generation, self._decoding = generation, decoding
+        self._generation, self._decoding = _seeded(generation), decoding
         self.jobs: list[PendingTurn] = []
 
     def add(self, job: PendingTurn) -> None:
@@ -35,10 +95,11 @@ class VllmSampler:
         """Finish every job. All processes must call this together, with or without jobs."""
         jobs, self.jobs = self.jobs, []
         self._generation.temperature = self._decoding.temperature
+        prompts = [_SeededPrompt.of(job) for job in jobs]
         try:
-            _, turns, logprobs, *_ = self._generation.generate([job.ids for job in jobs], None, 1)
+            _, turns, logprobs, *_ = self._generation.generate(prompts, None, 1)
         except Exception as error:  # TRL's client raises a bare Exception for an HTTP error.
-            raise OutageError(f"vLLM failed: {error}") from error
+            raise OutageError(f"vLLM failed: {str(error) or repr(error)}") from error
         for job, ids, candidates in zip(jobs, turns, logprobs or (), strict=True):
             job.ids += ids[: job.max_tokens]
             sampled = (each[0] for each in candidates[: job.max_tokens])
