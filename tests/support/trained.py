@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -64,8 +65,15 @@ def free_port():
 @pytest.fixture(scope="session")
 def served_checkpoint(trained_checkpoint, tmp_path_factory):
     """The base URL of `transformers serve`, whose model name is `str(trained_checkpoint)`."""
-    port, log = free_port(), tmp_path_factory.mktemp("serve") / "output.txt"
-    command = [Path(sys.executable).with_name("transformers"), "serve", trained_checkpoint]
+    with served(trained_checkpoint, tmp_path_factory.mktemp("serve") / "output.txt") as url:
+        yield url
+
+
+@contextmanager
+def served(checkpoint, log):
+    """Run `transformers serve` on loopback, and yield its base URL."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", checkpoint]
     command += f"--device cpu --dtype float32 --host 127.0.0.1 --port {port}".split()
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     with log.open("w") as output:
