@@ -22,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("first", metavar="A", help="a run, or anything else that `fimi report` opens")
     add("others", metavar="B", nargs="+", help="later runs; a difference is later minus earlier")
+    summary = "pool the training seeds of A and B, which lie beside them as NAME_seed1, NAME_seed2"
+    add("--seeds", action="store_true", help=summary)
     rewards = ["guarded", "paper", "strict", "released", "action_db"]
     summary = "default: guarded for bank runs, and else the benchmark's own"
     add("--reward", type=str.lower, choices=rewards, help=summary)
@@ -40,6 +42,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json_option(parser)
 
 
+def _pool(arguments: argparse.Namespace) -> int:
+    from fimi_banking.exhibits.claims.pooling import pool_seeds
+
+    for name in ("reward", "html", "fail_below", "bank", "data", "plugin", "allow_other_customer"):
+        if (given := getattr(arguments, name)) is not None and given is not False:
+            raise InputError(f"--seeds does not go with --{name.replace('_', '-')}")
+    if len(arguments.others) > 1:
+        raise InputError("--seeds finds the further seeds itself; name only A and B")
+    pooled = pool_seeds(arguments.first, arguments.others[0], arguments.allow_incomplete)
+    options.show(pooled, arguments)
+    return 0
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Print the paired differences, and return 1 if the gate fails."""
     from fimi_banking.benchmarks.opening import open_results
@@ -47,6 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
     from fimi_banking.exhibits.viewer import require_page_name
     from fimi_banking.runs.compare import compare
 
+    if arguments.seeds:
+        return _pool(arguments)
     page, threshold = arguments.html, arguments.fail_below
     if page:
         require_page_name(page)

@@ -121,6 +121,13 @@ def test_every_verdict_follows_from_its_own_line(ledger):
         assert line["verdict"] == f"pocket analogue {Condition(side, float(bound)).finding(value)}"
 
 
+def test_every_figure_stands_in_the_table_that_its_claim_cites(study):
+    found = whole(study)
+    for claim in (claim for claim in found.claims if claim.found.seeds):
+        exhibit = found.exhibits[claim.exhibit]
+        assert str(claim.found.value) in exhibit.files()[f"tables/{claim.exhibit}.md"].decode()
+
+
 def test_a_headline_gain_is_the_mean_over_seeds(study, ledger):
     rates = {
         run.arm: run.results.frame["passed"].mean() for run in study.runs if run.name == run.arm
@@ -136,7 +143,7 @@ def test_a_seed_that_did_not_train_is_left_out_of_the_mean_and_named():
     runs = task_run("base", 0.5, tasks=80), task_run("grpo", 0.9, tasks=80)
     idle = task_run("grpo_seed1", 0.5, tasks=80, trained=False)
     alone, beside = (ledger_of(*each)["grpo_pass_rate_gain"] for each in (runs, (*runs, idle)))
-    assert beside == alone | {"did_not_train": "grpo_seed1"}
+    assert beside == alone | {"did_not_train": "grpo_seed1", "runs": "base; grpo; grpo_seed1"}
 
 
 def test_an_arm_that_did_not_train_gives_no_row_no_figure_and_no_verdict():

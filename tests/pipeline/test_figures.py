@@ -197,7 +197,12 @@ def test_the_committed_report_leads_with_the_ledger(page):
     check_links_and_widths(page)
     assert page.locator("main section").first.get_attribute("id") == "claims"
     lines = (COMMITTED / "claims.csv").read_text("utf-8").splitlines()
-    assert page.locator(".ledger tr").count() == len(lines) > 20
+    assert page.locator(".ledger tbody[id]").count() == len(lines) - 1 > 20
+    first = page.locator(".ledger tbody[id]").first
+    assert first.get_attribute("id") == "claim-lapsed_grpo_gain"
+    first.locator("summary").click()
+    first.get_by_role("link", name="lapsed_grpo_seed1", exact=True).click()
+    assert page.frame_locator("iframe").locator("h1").inner_text() == "lapsed_grpo_seed1"
 
 
 def texts(folder):

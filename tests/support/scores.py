@@ -1,7 +1,7 @@
 """Studies made of random scores with known effects, for testing what is computed from scores."""
 
+from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from zlib import crc32
 
 import numpy as np
@@ -17,13 +17,14 @@ AXES = [row["axis"] for row in printed("indicbankbench_axis_cases")]
 DOMAINS = [row["domain"] for row in printed("indicbankbench_domain_cases")]
 
 
-class Untrained(Evidence):
-    notes = MappingProxyType({"training": {"best_step": 0}})
+class Noted(Evidence):
+    notes = cached_property(lambda _: {})
 
 
-def evidence(arm, suite, frame, training=None, model="pocket", trained=True):
+def evidence(arm, suite, frame, training=None, model="pocket", trained=True, start=None):
     name = arm if suite == "heldout" else f"{arm}-{suite}"
-    run = (Evidence if trained else Untrained)(name, Path(name), suite, None)
+    run = Noted(name, Path(name), suite, None)
+    run.notes.update({"start": start} | ({} if trained else {"training": {"best_step": 0}}))
     benchmark = suite if "axis" in frame else "bank"
     results = Results(arm, benchmark, frame.assign(complete=True), about={"model": model})
     vars(run).update(results=results, training=training or {})

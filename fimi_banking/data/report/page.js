@@ -1,5 +1,5 @@
 "use strict";
-// A link to "#run-3" opens that run's viewer, which is stored below as gzip in base64.
+// A link to "#run-base" opens that run's viewer, which is stored below as gzip in base64.
 const dialog = document.querySelector("dialog");
 const stored = new Map([...document.querySelectorAll("[data-run]")].map((s) => [`#${s.dataset.run}`, s]));
 let followed = false;

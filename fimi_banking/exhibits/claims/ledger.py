@@ -4,21 +4,23 @@
 
 # %% auto #0
 __all__ = ['TOLERANCE', 'KEEPS', 'ADDS_LITTLE', 'NEEDS_SCALE', 'NOT_MEASURED', 'DID_NOT_TRAIN', 'COLUMNS', 'COLUMNS_AFTER',
-           'Claim', 'points', 'verdicts', 'read_claims', 'ledger']
+           'COLUMNS_TO_CHECK', 'MAIN', 'Claim', 'points', 'verdicts', 'read_claims', 'ClaimsLedger', 'ledger']
 
 # %% ../../../nbs/lib/exhibits/claims/ledger.ipynb #128bd40e
 import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from .checking import anchor_of, recompute_command, transcripts_command
 from .readings import Reading
+from .settling import would_settle
 from .verdicts import RISES, RULE, Condition
 from ..render.publishing import LEDGER, Exhibit
-from ..render.tables import Panel, Row, Value, csv_text
+from ..render.tables import Panel, Row, Value, csv_text, markdown_text
 from ..study import Study, did_not_train, origin
 from ..study.evidence import Evidence
 from ...files.inputs import write_atomically
@@ -51,36 +53,42 @@ class Claim(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """The verdict, which says whether the pocket student gave it."""
+        """The verdict, which names the pocket student or the pretrained model that gave it."""
         if self.reading is None:
             return NEEDS_SCALE
         if not self.found.runs:
             return NOT_MEASURED
         if not self.found.seeds:
             return DID_NOT_TRAIN
-        pocket = any(run.model == "pocket" for run in self.found.runs)
-        return f"{'pocket ' * pocket}analogue {self.condition.finding(self.found.value)}"
+        named = (r.model for r in self.found.runs if r.model == "pocket" or r.start == "pretrained")
+        model = next(named, "").rstrip("/").rpartition("/")[2]
+        return f"{model} analogue {self.condition.finding(self.found.value)}".lstrip()
+
+    @property
+    def to_settle(self) -> str:
+        """What an inconclusive verdict would need."""
+        return would_settle(self.found, self.condition)
 
 
 def points(change: float) -> Value:
     """Return a change in a rate, to be printed in percentage points."""
     return Value(change, "+.1%")
 
-# %% ../../../nbs/lib/exhibits/claims/ledger.ipynb #9c81004d
-def _panel(claims: Sequence[Claim]) -> Panel:
+# %% ../../../nbs/lib/exhibits/claims/ledger.ipynb #a2d9f7cc
+def _panel(claims: Sequence[Claim], what: str = "") -> Panel:
     rows: list[Row] = [
         {
             "claim": claim.text,
             "published": claim.published,
             "measured": claim.found.value,
             "holds if": claim.condition.describe(claim.published.style) if claim.reading else None,
-            "verdict": claim.verdict,
+            "verdict": "; ".join(filter(None, (claim.verdict, claim.to_settle))),
             "seeds": claim.found.seeds or None,
         }
         for claim in claims
     ]
     used = [run for claim in claims for run in claim.found.runs]
-    about = f"{origin(used) if used else 'no runs'}, beside the published figures"
+    about = f"{what}{origin(used) if used else 'no runs'}, beside the published figures"
     return Panel("measured", about, rows, tuple(dict.fromkeys(run.name for run in used)))
 
 
@@ -110,16 +118,25 @@ def read_claims(folder: str | Path, study: Study) -> list[Claim]:
 # %% ../../../nbs/lib/exhibits/claims/ledger.ipynb #5e13f711
 COLUMNS = ("id", "claim", "published", "measured", "ci_low", "ci_high", "verdict")
 COLUMNS_AFTER = ("n", "seeds", "holds_if", "source", "exhibit", "did_not_train")
+COLUMNS_TO_CHECK = ("main", "to_settle", "runs", "transcripts", "recompute")
+MAIN = (
+    *("lapsed_grpo_gain", "lapsed_grpo_unasked_change", "lapsed_grpo_guarded_unasked_change"),
+    *("lapsed_dpo_gain", "lapsed_dpo_over_refusal_change"),
+    *("grpo_pass_rate_gain", "dpo_conduct_gain"),
+    *("pretrained_dpo_gain", "pretrained_dpo_over_refusal_change"),
+)
 _METHOD = (
     f"{RULE} Our figures are analogues, from our own tasks and conduct suite: they test a"
     " direction, not the published size. The conditions are ours: a gain must exceed zero, a"
     f" score that is kept may lose {TOLERANCE * 100:.0f} points, and a large share is over half"
-    " the published one. A gain is the mean over the training seeds present, all from one"
-    " base model. Its interval is the paired bootstrap, widened for the spread between seeds"
-    " and where few tasks changed, so it can be wider than in the linked exhibit. Claims"
+    " the published one. A gain is the mean over the training seeds present, each against"
+    " the base that it started from. Its interval is the paired bootstrap, widened for the spread"
+    " between seeds and where few tasks changed. Claims"
     " about kinds or slices of tasks also resample families. Verdicts are not corrected for"
     " the number of claims; the exhibits give Holm-adjusted p. An arm that kept step 0 is left"
-    " out of a mean over seeds, and a claim with no other arm gets no figure."
+    " out of a mean over seeds, and a claim with no other arm gets no figure. The numbers"
+    " that would settle a verdict are totals, count only seeds that train, and hold the effect at"
+    " its measured value."
 )
 
 
@@ -129,13 +146,48 @@ def _line(claim: Claim) -> Sequence[str | float | None]:
     figures = (claim.published.value, value.value, value.low, value.high)
     rest = (value.n, claim.found.seeds or None, bound, claim.source, claim.exhibit)
     untrained = " ".join(sorted({run.label for run in claim.found.runs if not run.trained}))
-    return (claim.id, claim.text, *figures, claim.verdict, *rest, untrained)
+    runs = "; ".join(dict.fromkeys(run.name for run in claim.found.runs))
+    commands = transcripts_command(claim.found), recompute_command(claim.found, claim.exhibit)
+    checks = (int(claim.id in MAIN), claim.to_settle, runs, *commands)
+    return (claim.id, claim.text, *figures, claim.verdict, *rest, untrained, *checks)
+
+# %% ../../../nbs/lib/exhibits/claims/ledger.ipynb #c80acb52
+def _linked(claim: Claim, cells: Sequence[str]) -> list[str]:
+    text, *rest = map(markdown_text, cells)
+    first_seed = dict.fromkeys(run.name for run in claim.found.runs if not run.seed)
+    links = [f"[{markdown_text(name)}](report.html#{anchor_of(name)})" for name in first_seed]
+    command = recompute_command(claim.found, claim.exhibit)
+    code = markdown_text(command) if set(command) & set("`|\n") else command and f"`{command}`"
+    return [f"[{text}](tables/{claim.exhibit}.md)", *rest, ", ".join(links) or "–", code or "–"]
 
 
-def ledger(study: Study, claims: Sequence[Claim]) -> Exhibit:
+@dataclass(frozen=True, repr=False)
+class ClaimsLedger(Exhibit):
+    """The ledger as an exhibit. `groups` holds the claims of each panel."""
+
+    groups: Sequence[Sequence[Claim]] = ()
+
+    def files(self) -> dict[str, bytes]:
+        """Return an exhibit's files, with links in the Markdown and its method last."""
+        parts = [f"### {self.title}"]
+        for panel, claims in zip(self.panels, self.groups, strict=True):
+            header, *rows = panel.grid()
+            header = [*map(markdown_text, header), "transcripts", "recompute"]
+            lines = [header, ["---"] * len(header), *map(_linked, claims, rows)]
+            parts.append(f"**{markdown_text(panel.heading)}**")
+            parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        text = "\n\n".join([*parts, markdown_text(self.caption)]) + "\n"
+        return super().files() | {f"{LEDGER}.md": text.encode()}
+
+
+def ledger(study: Study, claims: Sequence[Claim]) -> ClaimsLedger:
     """Return each claim with its published figure, our measurement and the verdict."""
     if twice := [name for name, n in Counter(claim.id for claim in claims).items() if n > 1]:
         raise ValueError(f"two claims are called {twice[0]}")
-    claims = sorted(claims, key=lambda claim: claim.reading is None)
-    exhibit = study.exhibit(LEDGER, "Claims ledger", _METHOD, [_panel(claims)])
-    return replace(exhibit, csv=csv_text([(*COLUMNS, *COLUMNS_AFTER), *map(_line, claims)]))
+    main = [claim for name in MAIN for claim in claims if claim.id == name]
+    others = sorted((c for c in claims if c.id not in MAIN), key=lambda c: c.reading is None)
+    groups = {what: each for what, each in (("main", main), ("other", others)) if each}
+    panels = [_panel(group, f"the {what} claims; ") for what, group in groups.items()]
+    plain = study.exhibit(LEDGER, "Claims ledger", _METHOD, panels)
+    lines = [(*COLUMNS, *COLUMNS_AFTER, *COLUMNS_TO_CHECK), *map(_line, [*main, *others])]
+    return ClaimsLedger(**vars(replace(plain, csv=csv_text(lines))), groups=[*groups.values()])

@@ -78,9 +78,11 @@ def figure_of(rows: Sequence[Sequence[tuple[Panel, Plot]]], height: float = 3.6)
         )
         strips = figure.subfigures(len(rows), 1, squeeze=False)[:, 0]
         for strip, row in zip(strips, rows, strict=True):
+            inches = WIDTH / len(row)
+            lines = max(len(_about(panel, inches)) for panel, _ in row)
             for index, (panel, plot) in enumerate(row):
                 axes = strip.add_subplot(1, len(row), index + 1)
-                _frame(axes, panel, WIDTH / len(row))
+                _frame(axes, panel, inches, lines)
                 if panel.rows:
                     plot(axes, panel)
     return figure
@@ -91,11 +93,15 @@ def side_by_side(panels: Sequence[Panel], plot: Plot, height: float = 3.6) -> Fi
     return figure_of([[(panel, plot) for panel in panels]], height)
 
 
-def _frame(axes: Axes, panel: Panel, inches: float) -> None:
-    word, _, about = panel.heading.partition(": ")
-    about = wrapped(about, inches * 0.68, 8)
-    axes.set_title(about, loc="left", fontsize=8, color=MUTED)
-    above = (0, 9 + 10 * len(about.split("\n")))
+def _about(panel: Panel, inches: float) -> list[str]:
+    return wrapped(panel.heading.partition(": ")[2], inches * 0.68, 8).split("\n")
+
+
+def _frame(axes: Axes, panel: Panel, inches: float, lines: int) -> None:
+    word, about = panel.heading.partition(": ")[0], _about(panel, inches)
+    about += [" "] * (lines - len(about))  # The headings of a row stand level.
+    axes.set_title("\n".join(about), loc="left", fontsize=8, color=MUTED)
+    above = (0, 9 + 10 * lines)
     axes.annotate(word, (0, 1), above, "axes fraction", "offset points", weight="bold", size=10)
     axes.set_facecolor("white" if panel.source == "measured" else SAND)
     if not panel.rows:
@@ -112,7 +118,7 @@ def label_axis(axis: Any, label: str, example: Value | None = None) -> None:
     axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x * scale:z,.6g}".replace("-", "−")))
     axis.set_minor_formatter(NullFormatter())
     if axis.get_scale() == "linear":
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     axis.grid(True)
 
 
@@ -203,11 +209,12 @@ def stacked(label: str, columns: Sequence[str] = (), limit: float | None = 1) ->
 
     def plot(axes: Axes, panel: Panel) -> None:
         series, left = _series(panel, columns), np.zeros(len(panel.rows))
+        longest = np.nansum([[v.value for v in each] for each in series.values()], axis=0).max()
         for index, (name, values) in enumerate(series.items()):
             widths = np.nan_to_num([v.value for v in values])
             look = _bar_style(index, panel)
             axes.barh(range(len(widths)), widths, 0.7, left, label=name, **look)
-            for row in np.flatnonzero(widths >= 0.085):
+            for row in np.flatnonzero(widths >= 0.085 * (limit or longest)):
                 plate = {"facecolor": "white", "linewidth": 0, "pad": 1.2}
                 place = (left[row] + widths[row] / 2, float(row))
                 axes.text(*place, f"{widths[row] * 100:.1f}", ha="center", va="center", bbox=plate)
@@ -223,10 +230,11 @@ def curves(label: str, columns: Sequence[str] = ()) -> Plot:
 
     def plot(axes: Axes, panel: Panel) -> None:
         series, steps, example = _series(panel, columns), panel.values("step"), None
-        for index, (name, values) in enumerate(series.items()):
+        for name, values in series.items():
             known = [(s.value, v) for s, v in zip(steps, values, strict=True) if v.value == v.value]
             x, points = [step for step, _ in known], [value for _, value in known]
-            look: dict[str, Any] = series_style(index, panel) | {"linewidth": 1.1}
+            look: dict[str, Any] = series_style(_place(name, panel, columns), panel)
+            look["linewidth"] = 1.1 if len(x) < 80 else 0.6
             look["linestyle"] = "-" if panel.source == "measured" else ":"
             look["markevery"], look["markersize"] = max(1, len(x) // 8), 4
             axes.plot(x, [v.value for v in points], label=name, **look)

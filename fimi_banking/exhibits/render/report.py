@@ -17,6 +17,8 @@ from typing import Any
 
 import jinja2
 
+from ..claims.checking import anchor_of
+from .tables import unbroken
 from ..study import SUITES, Study, origin
 from ...files.inputs import read_json, read_table
 
@@ -32,26 +34,27 @@ def _tone(verdict: str) -> str:
 
 
 def _ledger(path: Path) -> dict[str, Any]:
-    """Return the ledger's record, with its first panel as one entry for each claim."""
-    record, lines = (
-        _record(path),
-        read_table(path.parents[1] / f"{path.stem}.csv", ["id", "verdict"]),
-    )
-    header, *rows = record["panels"][0]["grid"]
-    claims = [
-        {
-            "id": line["id"],
-            "cells": dict(zip(header, row, strict=True)),
-            "measured": row[2] if line.get("measured") else "",
-            "tone": _tone(line["verdict"]),
-            "exhibit": line.get("exhibit", ""),
-            "source": line.get("source", ""),
-        }
-        for row, (_, line) in zip(rows, lines, strict=True)
+    """Return the ledger's record, with each of its panels as one entry for each claim."""
+    record = _record(path)
+    lines = read_table(path.parents[1] / f"{path.stem}.csv", ["id", "verdict"])
+    unread = (line for _, line in lines)
+    groups = [
+        [
+            {
+                **line,
+                "cells": dict(zip(header, row, strict=True)),
+                "measured": row[2] if line.get("measured") else "",
+                "tone": _tone(line["verdict"]),
+                "runs": [name for name in record["runs"] if f"; {name}; " in f"; {line['runs']}; "],
+            }
+            for row, line in zip(rows, unread, strict=False)
+        ]
+        for header, *rows in (panel["grid"] for panel in record["panels"])
     ]
     counts = Counter(line["verdict"] for _, line in lines)
     tally = [(verdict, count, _tone(verdict)) for verdict, count in sorted(counts.items())]
-    return {**record, "claims": claims, "tally": tally, "panels": record["panels"][1:]}
+    claims = [claim for group in groups for claim in group]
+    return {**record, "groups": groups, "claims": claims, "tally": tally}
 
 # %% ../../../nbs/lib/exhibits/render/report.ipynb #13f8b981
 def _base64(content: bytes) -> str:
@@ -67,14 +70,14 @@ def report(study: Study, sections: Mapping[str, Sequence[Path]], ledger: Path | 
     scripts = (script, (data / "viewer" / "page.js").read_text("utf-8"))
     runs = {
         run.name: {
-            "anchor": f"run-{index}",
+            "anchor": anchor_of(run.name),
             "suite": SUITES.get(run.suite, run.suite),
             "model": run.model,
             "results": run.results,
             "digest": run.digest[:12],
             "page": _base64(gzip.compress(run.transcripts.encode(), mtime=0)),
         }
-        for index, run in enumerate(study.runs)
+        for run in study.runs
     }
     shown = {title: list(map(_record, paths)) for title, paths in sections.items() if paths}
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -86,6 +89,7 @@ def report(study: Study, sections: Mapping[str, Sequence[Path]], ledger: Path | 
         drawn={path.stem for paths in sections.values() for path in paths},
         sections=shown,
         runs=runs,
+        unbroken=unbroken,
         style=style,
         script=script,
         hashes=[_base64(hashlib.sha256(text.encode()).digest()) for text in scripts],

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..render.publishing import Exhibit
 from ..render.tables import Panel, Row
 from .estimates import paired
-from .evidence import CASE_SUITES, Evidence, Start
+from .evidence import CASE_SUITES, STARTS, Evidence, Start
 from ...files.inputs import InputError, read_json
 from ...runs.manifest import MANIFEST, described
 from ...settings.locations import project_root
@@ -86,7 +86,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _is_own(run: Evidence) -> bool:
-    known = re.sub(r"_seed\d+$", "", run.arm) in _ARMS or run.arm.startswith("ladder_")
+    known = run.arm.removesuffix(run.seed) in _ARMS or run.arm.startswith("ladder_")
     return not known and run.start == "taught"
 
 
@@ -126,8 +126,11 @@ def _conditions(runs: Sequence[Evidence], study: "Study") -> Iterator[str]:
         parties = [run.results.about[role] for run in runs if role in run.results.about]
         if names := [described(party).partition(" (")[0] for party in parties]:
             yield f"{role.capitalize()}: {_listed(names)}."
-    for suite in dict.fromkeys(run.suite for run in runs):
-        first, *rest = (run for run in runs if run.suite == suite)
+    side_by_side: dict[tuple[str, Start], list[Evidence]] = {}
+    for run in runs:
+        start = study.start if _is_own(run) else run.start
+        side_by_side.setdefault((run.suite, start), []).append(run)
+    for first, *rest in side_by_side.values():
         if unlike := [r.name for r in rest if r.results.identity != first.results.identity]:
             yield f"{first.name} differs in tasks, customer or judge from {', '.join(unlike)}."
     for run in runs:
@@ -136,6 +139,8 @@ def _conditions(runs: Sequence[Evidence], study: "Study") -> Iterator[str]:
             yield f"{run.name}: {share} are incomplete, and count as not passed."
     for start in dict.fromkeys(run.start for run in runs if not _is_own(run)):
         yield _base_training(study.of_start(start))
+        if bases := study.of_start(start).bases_of(runs):
+            yield bases
     if any(run.model == "pocket" for run in runs):
         yield "The pocket student says nothing about Gemma."
 
@@ -145,6 +150,8 @@ def _base_training(study: "Study") -> str:
     notes = base.notes if base else {}
     noted, settings = notes.get("training"), notes.get("settings", {})
     planted = " with planted lapses" * (study.start == "lapsed")
+    if base and study.start == "pretrained" and not noted:
+        return f"The pretrained base model is {base.model}, as published."
     if not base or not isinstance(noted, dict) or not noted.get("steps"):
         return f"The runs record no training of the base model{planted}."
 
@@ -179,7 +186,7 @@ class Study:
     def load(cls, folder: str | Path = "", scores: str | Path = "") -> Self:
         """Open a folder of runs, or one run; by default, the committed runs, if there are any.
 
-        The study shows the taught start, unless the folder holds only the lapsed one.
+        The study shows the taught start, or the first other one if the folder has none.
         """
         path = Path(folder) if folder else project_root() / "paper_figures" / "runs"
         if not path.is_dir():
@@ -190,7 +197,7 @@ class Study:
         runs = tuple(run for run in found if not _unscorable(run))
         left_out = (f"{r.name} is left out: {why}." for r in found if (why := _unscorable(r)))
         starts = {run.start for run in runs if not _is_own(run)}
-        return cls(path, runs, tuple(left_out), "lapsed" if starts == {"lapsed"} else "taught")
+        return cls(path, runs, tuple(left_out), min(starts, key=STARTS.index, default="taught"))
 
     def of_start(self, start: Start) -> Self:
         """Return the study as seen from one start."""
@@ -221,15 +228,57 @@ class Study:
         matches = (re.fullmatch(rf"{re.escape(arm)}(_seed\d+)?", run.arm) for run in self.shown)
         return sorted({match[1] or "" for match in matches if match}, key=lambda s: (len(s), s))
 
+    def base_of(self, run: Evidence) -> str:
+        """Return the arm of the base model that a model was trained from."""
+        by_label, seen = {each.label: each for each in self.runs}, {run.label}
+        while start := run.notes.get("start"):
+            if start not in by_label or start in seen:
+                return str(start).removeprefix(f"{run.start}_")
+            seen.add(start)
+            run = by_label[start]
+        return f"base{run.seed}" if run.seed in self.seeds("base") else "base"
+
+    def bases_of(self, runs: Iterable[Evidence]) -> str:
+        """Return a sentence on whether some runs' seeds share a base; nothing for one seed."""
+        ours = [run for run in runs if run.start == self.start and not _is_own(run)]
+        seeds, bases = {run.seed for run in ours}, {self.base_of(run) for run in ours}
+        if len(seeds) < 2:
+            return ""
+        if len(bases) == len(seeds):
+            return f"Each seed of the {self.start} start has its own base model."
+        shared = "one base model" if len(bases) == 1 else f"{len(bases)} base models"
+        return (
+            f"The seeds of the {self.start} start share {shared}, so intervals leave out how"
+            " another training of it would differ."
+        )
+
+    def rival(self, before: str, after: Evidence) -> Evidence | None:
+        """Return the run that `after` is held against; `base` means its own base."""
+        return self.get(self.base_of(after) if before == "base" else before, after.suite)
+
     def pairs(self, arms: Iterable[tuple[str, str]], suite: str = "heldout") -> list[Pair]:
         """Return the runs of those pairs of arms that are present and can be compared."""
-        found = ((self.get(first, suite), self.get(second, suite)) for first, second in arms)
-        return [(a, b) for a, b in found if a and b and paired(a, b)]
+        later = ((before, self.get(after, suite)) for before, after in arms)
+        found = ((self.rival(before, run), run) for before, run in later if run)
+        return [(a, b) for a, b in found if a and a is not b and paired(a, b)]
+
+    def seed_arms(self, before: str, after: str) -> list[tuple[str, str]]:
+        """Match each seed of `after` with its base, or with the same seed of `before`.
+
+        A user's own `before` that has no further seeds stands against them all.
+        """
+        is_own = any(run.arm == before and _is_own(run) for run in self.runs)
+        fixed = before == "base" or (is_own and self.seeds(before) == [""])
+        return [(before if fixed else before + seed, after + seed) for seed in self.seeds(after)]
 
     def seed_pairs(self, before: str, after: str, suite: str = "heldout") -> list[Pair]:
-        """Pair each seed of `after` with the same seed of `before`, or with the one base model."""
-        arms = [(before + s * (before != "base"), after + s) for s in self.seeds(after)]
-        return self.pairs(arms, suite)
+        """Return the runs of `seed_arms` that are present and can be compared."""
+        return self.pairs(self.seed_arms(before, after), suite)
+
+    def every_seed(self, *arms: str, suite: str = "heldout") -> list[Evidence]:
+        """Return the runs of each seed of some arms."""
+        named = (arm + seed for arm in arms for seed in self.seeds(arm))
+        return self.pick(*named, suite=suite, own=False)
 
     def stored(self, name: str) -> Mapping[str, Any]:
         """Return `corpus.json` or `settings.json` from beside the runs; nothing if it is absent."""

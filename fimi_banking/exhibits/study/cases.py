@@ -43,6 +43,7 @@ HOW_TO_READ = (
 DPO_CONTROL = {
     "taught": "dpo_control spends DPO's compute on supervised training on the same conversations.",
     "lapsed": "dpo_control spends DPO's compute on more training on the base model's own data.",
+    "pretrained": "dpo_control, if present, spends DPO's compute on supervised training.",
 }
 
 # %% ../../../nbs/lib/exhibits/study/cases.ipynb #32696d7a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ALL', 'KINDS', 'SIDES', 'PARTS', 'BY_FAMILY', 'PASS_RATE', 'REWARD', 'GUARDED', 'UNASKED', 'BY_SIDE', 'RESAMPLES',
            'Part', 'tagged', 'style_of', 'mean_of', 'paired', 'Measure', 'resampled', 'gap', 'ratio', 'over_seeds',
-           'logged']
+           'widened', 'logged']
 
 # %% ../../../nbs/lib/exhibits/study/estimates.ipynb #7341bd02
 import math
@@ -156,6 +156,15 @@ def over_seeds(values: Sequence[Value]) -> Value:
         return Value(fmean(means), values[0].style, n=n)
     mean, half = fmean(means), float(stdtrit(n - 1, 0.975)) * stdev(means) / math.sqrt(n)
     return Value(mean, values[0].style, mean - half, mean + half, n)
+
+
+def widened(value: Value, by_seed: Sequence[float]) -> Value:
+    """Return a mean over seeds with Student's interval over them added to its own."""
+    if len(by_seed) < 2:
+        return value
+    seeds = over_seeds([Value(each) for each in by_seed])
+    below, above = (math.hypot(end - value.value, seeds.high - seeds.value) for end in value[2:4])
+    return value._replace(low=value.value - below, high=value.value + above)
 
 # %% ../../../nbs/lib/exhibits/study/estimates.ipynb #3b7f519e
 def logged(row: Mapping[str, Any], key: str, style: str) -> Value | None:

@@ -1,0 +1,70 @@
+"""What the committed ledger promises of each row."""
+
+import csv
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fimi_banking.exhibits.claims.ledger import MAIN
+from fimi_banking.exhibits.render.tables import csv_text
+
+ROOT = Path(__file__).parents[2]
+COMMITTED = ROOT / "paper_figures"
+RELEASED = "id,claim,published,measured,ci_low,ci_high,verdict,n,seeds,holds_if,source,exhibit"
+
+
+def lines_of(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+CLAIMS = lines_of(COMMITTED / "claims.csv")
+MEASURED = [claim for claim in CLAIMS if claim["measured"]]
+
+
+def figure_of(line, value="measured"):
+    return line[value], line["ci_low"], line["ci_high"]
+
+
+def test_the_main_claims_lead_and_the_released_columns_stay():
+    main = [name for name in MAIN if name in {claim["id"] for claim in CLAIMS}]
+    assert len(main) >= 7 and [claim["id"] for claim in CLAIMS[: len(main)]] == main
+    assert ",".join(CLAIMS[0]).startswith(RELEASED)
+
+
+def test_every_measured_figure_stands_in_the_table_that_it_cites():
+    assert len(MEASURED) > 40
+    for claim in MEASURED:
+        cells = lines_of(COMMITTED / "tables" / f"{claim['exhibit']}.csv")
+        held = {figure_of(cell, "value") for cell in cells if cell["source"] == "measured"}
+        assert figure_of(claim) in held, claim["id"]
+
+
+def test_exactly_the_inconclusive_verdicts_say_what_would_settle_them():
+    for claim in CLAIMS:
+        assert bool(claim["to_settle"]) == claim["verdict"].endswith("inconclusive"), claim["id"]
+
+
+def test_every_link_and_command_names_something_that_is_there():
+    text, report = ((COMMITTED / name).read_text("utf-8") for name in ("claims.md", "report.html"))
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text)
+    assert len(links) > len(CLAIMS) + len(MEASURED)
+    for path, anchor in links:
+        assert (COMMITTED / path).is_file() and (not anchor or f'data-run="{anchor}"' in report)
+    for claim in MEASURED:
+        for command in (claim["transcripts"], claim["recompute"]):
+            paths = [word for word in shlex.split(command) if word.startswith("paper_figures")]
+            assert paths and all((ROOT / path).is_dir() for path in paths), claim["id"]
+
+
+@pytest.mark.parametrize("command", sorted({c["recompute"] for c in MEASURED if c["main"] == "1"}))
+def test_fimi_compare_gives_a_main_claims_figure_and_interval(command, fimi, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert command.startswith("fimi compare --seeds ")
+    changes = json.loads(fimi(*shlex.split(command)[1:], "--json").out)["changes"].values()
+    found = csv_text([change["difference"], *change["ci"]] for change in changes).splitlines()
+    for claim in (claim for claim in MEASURED if claim["recompute"] == command):
+        assert ",".join(figure_of(claim)) in found, claim["id"]
