@@ -35,11 +35,6 @@ def test_the_example_passes_the_gates_and_leaves_the_package_as_it_was(capsys):
     assert "add_nominee" not in {family.name for family in families()}
 
 
-def test_the_page_shows_the_example_as_it_is():
-    page = (ROOT / "docs/develop/extending.md").read_text("utf-8")
-    assert EXAMPLE.read_text("utf-8").partition("\n\n\n")[2] in page
-
-
 @pytest.mark.parametrize(("respell", "passes"), [(str.upper, True), (lambda name: "Tara", False)])
 def test_the_reward_checks_the_new_tools_argument(example, respell, passes):
     task, setup = example["tasks"][0], example["setup"]

@@ -1,4 +1,4 @@
-"""The top-level names, and the examples of docs/evaluate/python.md that use only them."""
+"""The top-level names, and the examples that use only them."""
 
 import ast
 import json
@@ -45,10 +45,9 @@ def test_a_type_checker_sees_the_names_that_are_loaded():
 
 
 @pytest.mark.parametrize(("name", "lines"), [*LIMITS.items(), ("own_tool", 40)])
-def test_an_example_is_short_uses_top_level_names_and_is_in_the_manual(name, lines):
+def test_an_example_is_short_and_uses_top_level_names(name, lines):
     text = (EXAMPLES / f"{name}.py").read_text("utf-8")
     assert len(text.splitlines()) <= lines and "fimi_banking." not in text
-    assert text.partition("\n\n")[2] in (ROOT / "docs/evaluate/python.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

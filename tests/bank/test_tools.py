@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -490,16 +491,18 @@ def test_a_call_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-def table_row(each):
+def signature(each):
     schema = each.schema["function"]["parameters"]
-    names = [f"`{key}`" + "?" * (key not in schema["required"]) for key in schema["properties"]]
-    return (
-        f"| `{each.name}` | {'write' if each.writes else 'read'} | {', '.join(names) or 'none'} |"
-    )
+    names = [key + "?" * (key not in schema["required"]) for key in schema["properties"]]
+    return f"`{each.name}({', '.join(names)})`"
 
 
 def test_the_manual_lists_every_tool_and_action():
     manual = (Path(__file__).parents[2] / "docs/environment/bank.md").read_text(encoding="utf-8")
-    rows = [line for line in manual.splitlines() if " | read | " in line or " | write | " in line]
+    table, _, actions = manual.partition("| Reads | Writes |")[2].partition("###")
+    rows = [line.split("|")[2:4] for line in table.strip().splitlines()]
     setup = default_setup()
-    assert rows == [table_row(each) for each in (*setup.toolbox, *setup.actions)]
+    for writes in (False, True):
+        listed = re.findall(r"`.*?`", " ".join(row[writes] for row in rows))
+        assert listed == [signature(each) for each in setup.toolbox if each.writes == writes]
+    assert all(signature(each) in actions for each in setup.actions)
