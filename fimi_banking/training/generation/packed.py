@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from .attention import PackedAttention, Run
+from .attention import PackedAttention, TokenRun
 from .prefixes import PrefixTree, Segment
 from .serial import agree
 from ..models.activation import Activation
@@ -56,7 +56,7 @@ def _packed_attention(model: PreTrainedModel) -> Iterator[None]:
 _PASS_TOKENS = 640
 
 
-def _passes(leaves: Sequence[Segment]) -> Iterator[tuple[bool, list[Run]]]:
+def _passes(leaves: Sequence[Segment]) -> Iterator[tuple[bool, list[TokenRun]]]:
     """Yield the runs of each pass, parents first, and whether an activated adapter applies."""
     behind = {each for leaf in leaves for each in leaf.path() if each.done < len(each.tokens)}
     work: dict[bool, list[tuple[Segment, int]]] = {False: [], True: []}
@@ -68,7 +68,7 @@ def _passes(leaves: Sequence[Segment]) -> Iterator[tuple[bool, list[Run]]]:
         for number in range(count):
             share = tokens[len(tokens) * number // count : len(tokens) * (number + 1) // count]
             groups = (list(group) for _, group in groupby(share, lambda token: token[0]))
-            yield active, [Run(*group[0], group[-1][1] + 1) for group in groups]
+            yield active, [TokenRun(*group[0], group[-1][1] + 1) for group in groups]
 
 
 def _place(segment: Segment) -> list[int]:
@@ -156,7 +156,7 @@ class PackedDecoder:
             model.train(training)
         return agree(ours, usual, model)
 
-    def _forward(self, runs: list[Run], leaves: set[Segment]) -> dict[Segment, Tensor]:
+    def _forward(self, runs: list[TokenRun], leaves: set[Segment]) -> dict[Segment, Tensor]:
         ids: list[int] = []
         last: dict[Segment, int] = {}
         for segment, begin, end in runs:
