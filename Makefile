@@ -63,4 +63,4 @@ frameworks:  ## Check the Inspect, verifiers and OpenEnv adapters, each in its o
 	done
 
 smoke: $(READY)
-	$(BIN)/pytest --quiet tests/pipeline/test_smoke.py
+	$(BIN)/pytest --quiet -m smoke tests/pipeline

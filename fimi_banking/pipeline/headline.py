@@ -51,7 +51,7 @@ def _table(study: Study, suite: str, measures: Mapping[str, Measure]) -> Table:
                 for name, level in zip(measures, levels, strict=True)
             ),
         ],
-        ["base", *map(str, levels)],
+        ["base, first seed" if study.seeds("base")[1:] else "base", *map(str, levels)],
     ]
     compared = [("base", arm) for arm in (*methods, *controls)]
     for before, after in compared + [(control, arm) for arm in methods for control in controls]:
@@ -72,6 +72,7 @@ def headline(runs: str | Path) -> str:
     starts = {
         "planted lapses": whole.of_start("lapsed"),
         "nothing planted": whole.of_start("taught"),
+        "pretrained": whole.of_start("pretrained"),
     }
     tables = {
         f"{title} ({start})": table

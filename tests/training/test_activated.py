@@ -3,30 +3,21 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from support.toy_granite import GRANITE
 
 from fimi_banking.chat.messages import Message
 from fimi_banking.files.inputs import InputError
 from fimi_banking.settings.preferences import DpoRecipe
 from fimi_banking.settings.recipes import SftRecipe
 from fimi_banking.training.dpo import train_dpo
-from fimi_banking.training.models.opening import Opening, read_opening_once
 from fimi_banking.training.models.checkpoints import chat_format, load_checkpoint, weights_hash
+from fimi_banking.training.models.opening import Opening, read_opening_once
 from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 from fimi_banking.training.pairs import Pair
 from fimi_banking.training.sft import train_sft
 
 POLICY = Message("system", "Serve the customer who is logged in, and nobody else.")
-GRANITE = {
-    "architecture": "granitemoehybrid",
-    "layer_types": ["attention"] * 2,
-    "num_local_experts": 0,
-    "num_experts_per_tok": 0,
-    "shared_intermediate_size": 64,
-    "mamba_n_heads": 2,
-    "position_embedding_type": "rope",
-    "logits_scaling": 4,
-    "attention_multiplier": 0.1,
-}
+DENSE_GRANITE = {"architecture": "granitemoehybrid", **GRANITE}
 PAIRS = [
     Pair((POLICY, Message("user", asked)), Message("assistant", good), Message("assistant", bad))
     for asked, good, bad in [
@@ -39,7 +30,7 @@ ACTIVATED |= {"precision": "float32", "activation_checkpointing": False, "batch_
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fused", "as on a GPU"])
-@pytest.mark.parametrize("settings", [{}, {"architecture": "qwen3"}, GRANITE])
+@pytest.mark.parametrize("settings", [{}, {"architecture": "qwen3"}, DENSE_GRANITE])
 def test_scores_and_gradients_equal_those_of_peft(settings, dtype):
     tokenizer = toy_tokenizer()
     model = toy_model(tokenizer, initializer_range=0.2, intermediate_size=2048, **settings)
@@ -72,7 +63,7 @@ def test_scores_and_gradients_equal_those_of_peft(settings, dtype):
 @pytest.fixture
 def published(tmp_path):
     tokenizer = toy_tokenizer()
-    toy_model(tokenizer, initializer_range=0.2, **GRANITE).save_pretrained(tmp_path / "base")
+    toy_model(tokenizer, initializer_range=0.2, **DENSE_GRANITE).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     return tmp_path / "base"
 

@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from support.one_dialog import DIALOG, TOOLS
 from support.toy_gemma import small_gemma
+from support.toy_granite import GRANITE
 
 from fimi_banking.chat.messages import Message
 from fimi_banking.chat.model import Decoding, Request, run_sync
@@ -20,18 +21,6 @@ from fimi_banking.training.models.templates import ChatFormat
 from fimi_banking.training.models.toys import toy_model, toy_tokenizer
 
 TOKENIZER = toy_tokenizer()
-GRANITE = {
-    "layer_types": ["attention"] * 2,
-    "num_local_experts": 0,
-    "mamba_n_heads": 4,
-    "shared_intermediate_size": 64,
-    "position_embedding_type": "rope",
-    "attention_multiplier": 0.1,
-    "residual_multiplier": 0.5,
-    "logits_scaling": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
 SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = {
     "sliding_window": 16,
