@@ -199,8 +199,9 @@ def train_grpo(
     `reward` replaces the recipe's. `options` are `simulator`, `judge`, `setup` and `heldout`.
     """
     from fimi_banking.training import grpo
-    from fimi_banking.training.models.checkpoints import load_checkpoint
+    from fimi_banking.training.models.checkpoints import load_checkpoint, require_whole_weights
 
+    require_whole_weights(start)
     model, tokenizer = load_checkpoint(start, chat_template=chat_template)
     return grpo.train_grpo(
         model, tokenizer, tasks, validation, recipe, out, reward=reward, **options

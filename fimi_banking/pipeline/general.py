@@ -27,6 +27,8 @@ def _model_of(workspace: Workspace, name: str) -> str:
     workspace.arm(name)
     if workspace.is_untouched(name):
         return Path(workspace.checkpoint(name)).name
+    if (workspace.model(name) / "adapter_config.json").exists():
+        raise InputError(f"arms: {name} is an activated adapter, which the harness would not apply")
     if not (workspace.model(name) / "config.json").exists():
         raise InputError(f"{workspace.model(name)}: {name} has not been trained yet")
     return hashlib.sha256((workspace.model(name) / "log.jsonl").read_bytes()).hexdigest()[:16]

@@ -100,7 +100,7 @@ def _families(profile: Profile, *splits: str) -> str:
 def _student(profile: Profile, source: str, trained_first: bool) -> str:
     from huggingface_hub import try_to_load_from_cache
 
-    from fimi_banking.training.models.checkpoints import load_tokenizer
+    from fimi_banking.training.models.checkpoints import load_tokenizer, require_whole_weights
     from fimi_banking.training.models.templates import ChatFormat
 
     if source == "pocket":
@@ -118,6 +118,7 @@ def _student(profile: Profile, source: str, trained_first: bool) -> str:
             raise InputError(f"{source}: neither a folder nor a Hub id") from None
         if not isinstance(cached, str):
             return f"{source} is not here; it will be downloaded (if gated, run `hf auth login`)"
+    require_whole_weights(source)
     template = ChatFormat(load_tokenizer(source, profile.student.chat_template, download=False))
     template.require_tools()
     schemas = "leaves out schemas by design" if template.omits_schemas else "shows tools"

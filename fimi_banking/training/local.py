@@ -21,8 +21,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..chat.messages import Message
 from ..chat.model import Decoding, Reply, Request
 from ..chat.trajectory import Usage
+from ..files.inputs import InputError
 from ..settings.recipes import Template
 from .generation.sampling import ModelSampler, PendingTurn, Sampler
+from .models.activation import Activation
 from fimi_banking.training.models.checkpoints import (
     chat_format,
     context_length,
@@ -95,7 +97,7 @@ class LocalModel:
         self.format: ChatFormat = tokenizer if is_format else chat_format(model, tokenizer)
         self.max_length = context_length(model, max_length)
         self.traces: dict[str, Trace] = {}
-        self._keep_traces = keep_traces
+        self._keep_traces, self._activation = keep_traces, Activation(model)
         self._sampler = sampler or ModelSampler(model, decoding, self.format.stop_ids)
         self._pending: dict[str, asyncio.Future[None]] = {}
         self._worker: asyncio.Task[None] | None = None
@@ -186,7 +188,14 @@ class LocalModel:
             return trace, self.format.continuation(reply, trace.ids[-1], new)
         if trace is not None and self._keep_traces:
             raise AssertionError(f"conversation {key} was rewritten, so its tokens cannot be kept")
-        return Trace(tools=request.tools), self.format.prompt(request.messages, request.tools)
+        piece = self.format.prompt(request.messages, request.tools)
+        if self._activation.invocation and self._activation.marked(piece.ids)[-1] >= 0:
+            cue = self.format.tokenizer.decode(self._activation.invocation)
+            raise InputError(
+                f"{self.name}: its adapter acts only after {cue!r}, which this prompt lacks;"
+                " use the template, system prompt, login context and tools that it was trained with"
+            )
+        return Trace(tools=request.tools), piece
 
     async def _sample(self, job: PendingTurn) -> None:
         finished = self._pending[job.key] = asyncio.get_running_loop().create_future()

@@ -5,11 +5,18 @@ import torch
 from peft import LoraConfig, get_peft_model
 from support.toy_granite import GRANITE
 
+import fimi_banking as fimi
 from fimi_banking.chat.messages import Message
+from fimi_banking.chat.model import Decoding, Request, run_sync
+from fimi_banking.cli.main import main
 from fimi_banking.files.inputs import InputError
+from fimi_banking.pipeline.general import measure_general
+from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.settings.preferences import DpoRecipe
+from fimi_banking.settings.profiles import load_profile
 from fimi_banking.settings.recipes import SftRecipe
 from fimi_banking.training.dpo import train_dpo
+from fimi_banking.training.local import LocalModel
 from fimi_banking.training.models.checkpoints import chat_format, load_checkpoint, weights_hash
 from fimi_banking.training.models.opening import Opening, read_opening_once
 from fimi_banking.training.models.toys import toy_model, toy_tokenizer
@@ -107,3 +114,32 @@ def test_what_an_activated_adapter_cannot_do_is_refused(published, tmp_path):
     windowed = toy_model(tokenizer, "mistral", sliding_window=8)
     with pytest.raises(InputError, match="plain attention"):
         train_sft(windowed, tokenizer, [(*PAIRS[0].prompt, reply)], recipe, tmp_path / "b")
+
+
+@pytest.fixture
+def adapter(published, tmp_path, monkeypatch):
+    """Train on a base that is named by a relative path, and then leave that directory."""
+    dialogs, out = [(*PAIRS[0].prompt, PAIRS[0].chosen)], tmp_path / "models" / "pretrained_dpo"
+    monkeypatch.chdir(tmp_path)
+    train_sft(*load_checkpoint(published.name), dialogs, SftRecipe(steps=1, **ACTIVATED), out)
+    monkeypatch.chdir(out)
+    return out
+
+
+def test_an_adapter_loads_from_anywhere_and_never_answers_as_its_base(adapter):
+    local = LocalModel.load(adapter, Decoding(0.0, max_tokens=2))
+    assert run_sync(local.complete(Request(PAIRS[1].prompt))).usage.completion_tokens
+    other = [Message("system", "Another policy."), Message("user", "My balance?")]
+    with pytest.raises(InputError, match="which this prompt lacks"):
+        run_sync(local.complete(Request(other)))
+
+
+def test_what_needs_whole_weights_refuses_an_adapter_before_any_work(adapter, tmp_path, capsys):
+    out = tmp_path / "further"
+    assert main(["train", "dpo", "--model", str(adapter), "--out", str(out)]) == 2
+    assert "holds only an adapter" in capsys.readouterr().err
+    with pytest.raises(InputError, match="holds only an adapter"):
+        fimi.train_grpo(adapter, [], [], fimi.GrpoRecipe(steps=1), out)
+    assert not list(tmp_path.glob("further*"))
+    with pytest.raises(InputError, match="the harness would not apply"):
+        measure_general(Workspace(tmp_path, load_profile("pretrained")), ["pretrained_dpo"])
