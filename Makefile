@@ -19,7 +19,7 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
 	touch $@
 
-reproduce: $(READY)  ## Train, evaluate and draw; PROFILE=smoke, quick, laptop or paper
+reproduce: $(READY)  ## Train, evaluate and draw; PROFILE=smoke, quick, laptop, pretrained or paper
 	$(BIN)/fimi reproduce --profile $(PROFILE)
 
 figures: $(READY)  ## Redraw paper_figures/ from the committed runs

@@ -1,4 +1,4 @@
-"""Train with GRPO on a reward of your own: own_reward.py CHECKPOINT OUT STEPS."""
+"""Train a pocket student with GRPO on a reward of your own: own_reward.py CHECKPOINT OUT STEPS."""
 
 import sys
 
@@ -11,5 +11,5 @@ def brief(task, trajectory, score):
 
 start, out, steps = sys.argv[1:]
 tasks = [fimi.load_split(name, families="block_card", size=8) for name in ("train", "validation")]
-recipe = fimi.GrpoRecipe(steps=steps, tasks_per_step=2, max_turn_tokens=128, kl_coefficient=0.02)
-print(fimi.train_grpo(start, *tasks, recipe, out, reward=brief).log[-1])
+pocket = {"tasks_per_step": 2, "max_turn_tokens": 128, "optimizer": "muon", "learning_rate": 1e-3}
+print(fimi.train_grpo(start, *tasks, fimi.GrpoRecipe(steps=steps, **pocket), out, reward=brief))
