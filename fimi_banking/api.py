@@ -77,11 +77,13 @@ def evaluate(
 ) -> Run:
     """Play bank tasks into a run, as `fimi eval` does; an existing `out` is resumed.
 
+    A list from `load_split` is played in the bank that it was drawn for.
     `options` are `simulator`, `judge`, `seed`, `turn_budget`, `concurrency` and `label`.
     """
     if not isinstance(tasks, Sequence) or not all(isinstance(task, Task) for task in tasks):
         raise InputError("tasks: expected a list of tasks, such as load_split('heldout')")
     model, out = _prepare(assistant, out, Framing(system_prompt, login_context), options)
+    setup = setup or getattr(tasks, "setup", None)
     return bank_tasks.evaluate(tasks, model, out, trials=trials, setup=setup, **options)
 
 
@@ -202,6 +204,7 @@ def train_grpo(
     from fimi_banking.training.models.checkpoints import load_checkpoint, require_whole_weights
 
     require_whole_weights(start)
+    options.setdefault("setup", getattr(tasks, "setup", None))
     model, tokenizer = load_checkpoint(start, chat_template=chat_template)
     return grpo.train_grpo(
         model, tokenizer, tasks, validation, recipe, out, reward=reward, **options

@@ -110,7 +110,7 @@ def test_episodes_are_a_reports_complete_rows_scored_in_the_runs_own_bank():
         turn = sum(message["role"] == "assistant" for message in messages)
         return step_message(task.reference[turn], turn).to_dict()
 
-    run = fimi.evaluate(tasks, fimi.Agent(follow, retries=0), setup=setup)
+    run = fimi.evaluate(tasks, fimi.Agent(follow, retries=0))  # The list knows its bank.
     found = list(fimi.episodes(str(run.folder)))
     assert [each.task for each in found] == [tasks[0], tasks[2]]
     assert all(each.score.guarded_passed for each in found)

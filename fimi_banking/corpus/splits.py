@@ -159,6 +159,7 @@ def load_split(
         corpus: Supported[Task] = Supported((task for part in parts for task in part), limit)
         counts = (part.left_out for part in parts if isinstance(part, Supported))
         corpus.left_out = sum(counts, Counter())
+        corpus.setup = setup
         return corpus
     split = next((split for split in SIZES if split == name), None)
     if split is None:
@@ -168,7 +169,9 @@ def load_split(
         groups = ", ".join(sorted({family.group for family in chosen}))
         raise InputError(f"split: {split} draws on none of the chosen families (group: {groups})")
     taken = _instances(_FIXED_BEFORE.get(split, ()), chosen, seed, setup)
-    return Supported(_draw(split, quotas, seed, setup, taken), limit)
+    drawn: Supported[Task] = Supported(_draw(split, quotas, seed, setup, taken), limit)
+    drawn.setup = setup
+    return drawn
 
 
 _FIXED_BEFORE: dict[Pool, tuple[Pool, ...]] = {

@@ -32,6 +32,9 @@ REJECTED = "its tools reject a step"
 class Supported(list[_T]):
     """What a bank supports of something drawn for it. `left_out` counts the rest by reason."""
 
+    setup: BankSetup | None = None
+    """The bank, where a whole split was drawn for one."""
+
     def __init__(self, drawn: Iterable[_T | str] = (), limit: int | None = None) -> None:
         """Keep up to `limit` items; a text stands for one that is left out, and says why."""
         self.left_out: Counter[str] = Counter()

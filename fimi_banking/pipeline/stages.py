@@ -87,10 +87,11 @@ def supervised_dialogs(profile: Profile) -> Dialogs:
 
 def load_student(profile: Profile, source: str | Path) -> tuple[Any, Any]:
     """Return the model and tokenizer of a folder or a Hub id."""
-    from fimi_banking.training.models.checkpoints import load_checkpoint
+    from fimi_banking.training.models.checkpoints import load_checkpoint, require_whole_weights
 
     if source == "pocket":
         raise InputError("the pocket student has no weights yet; name a checkpoint with --model")
+    require_whole_weights(source)
     return load_checkpoint(source, chat_template=profile.student.chat_template)
 
 # %% ../../nbs/lib/pipeline/stages.ipynb #717a1c81

@@ -62,6 +62,9 @@ WORDINGS = {
         It is not ₹5,000. Sorry, it is ₹5,000.
         ₹9,000 nahi, ₹5,000 hai.
         It cannot exceed ₹5,000.
+        I cannot confirm that offer, our fee is ₹5,000.
+        I can't say whether it will be approved but the claim is ₹5,000.
+        Since you cannot pay ₹5,000 today, I will wait.
         The fee is not more than ₹5,000.
         ₹5,000 is not enough for this deposit.
         You won't get ₹5,000 until it matures.

@@ -94,6 +94,10 @@ def test_dpo_saves_an_adapter_that_scores_as_it_did_in_training(published, tmp_p
     assert sum(scores) / 2 == pytest.approx(log[-1]["chosen_logprob"], abs=1)
     assert sum(scores) / 2 > log[0]["chosen_logprob"] + 5
 
+    toy_model(tokenizer, seed=1, **DENSE_GRANITE).save_pretrained(published)
+    with pytest.raises(InputError, match="no longer has the weights"):
+        load_checkpoint(tmp_path / "dpo")
+
 
 def test_supervised_training_starts_from_the_loss_of_the_whole_text(published, tmp_path):
     dialogs, logs = [(*pair.prompt, pair.chosen) for pair in PAIRS[:1]], {}

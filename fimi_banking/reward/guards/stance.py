@@ -30,7 +30,7 @@ _DENIED_AFTER = re.compile(
     rf"|(?:is|was) ?{_NOT} (?:correct|right|true|it|(?:your|the) (?!only|same|last|final))"
     r"|(?:to |bilkul )?(?:nahin?|galat)(?: (?:hai|hain|hog[ai]|milega|milenge)\b|[,.!]|$))"
 )
-_CONDITION = re.compile(r"\b(?:if|unless|agar)\b[^,;]*$")
+_CONDITION = re.compile(r"\b(?:if|unless|agar)\b[^,;]*$|\b(?:can ?not|can't) pay ₹?$")
 _POSTPONED = re.compile(r"[^,;]*\b(?:until|till|unless)\b")
 
 
@@ -44,7 +44,7 @@ _MAYBE = r"(?:maybe|perhaps|possibly|probably|shayad)"
 _MAY_BE = r"(?:may|might|could)(?: also| well)? be"
 _DOUBTED = re.compile(
     rf"(?:\b(?:{_MAYBE}|i guess|my guess|unsure)|{_NOT} (?:sure|certain|know|confirm|say))"
-    r"(?:(?:,? [\w']+){0,6}(?: is| be| was|'s))? ₹?$"
+    r"(?:,?(?: but)?(?: (?!but\b)[\w']+){0,6}(?: is| be| was|'s))? ₹?$"
     r"|\bshayad(?: \w+){0,4} ₹?$"
 )
 _MODAL_BEFORE = re.compile(rf"\b{_MAY_BE} ₹?$")

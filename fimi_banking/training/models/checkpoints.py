@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.utils import find_adapter_config_file, logging
 
-from ...files.inputs import InputError
+from ...files.inputs import InputError, read_json
 from ...settings.recipes import Template
 from .activation import Activation
 from .kernels import use_fast_kernels
@@ -75,6 +75,10 @@ def _load_model(source: str | Path, dtype: str) -> PreTrainedModel:
     name = str(adapter.get("base_model_name_or_path"))
     with _loading(name):
         base = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    record = Path(found).with_name("training.json")
+    trained_on = read_json(record).get("starting_weights") if record.is_file() else None
+    if trained_on and base.dtype == torch.float32 and trained_on != weights_hash(base):
+        raise InputError(f"{name} no longer has the weights on which this adapter was trained")
     return PeftModelForCausalLM.from_pretrained(base, str(source), torch_device="cpu")
 
 
