@@ -105,6 +105,6 @@ def open_assistant(arguments: argparse.Namespace, setting: "Setting | None" = No
     if arguments.agent:
         return Prompted(_open_agent(arguments), framing)
     if setting:
-        framed = framing.apply([Message("system", setting[0])])
-        setting = "\n\n".join(message.content for message in framed), setting[1]
+        # The probe leaves a server's cache holding the system message that the episodes send.
+        setting = framing.apply([Message("system", setting[0])])[0].content, setting[1]
     return Prompted(options.open_checked(arguments, setting=setting), framing)

@@ -188,3 +188,11 @@ def test_a_whole_completion_brings_its_tokens_and_its_fault():
 
     reply = read_answer(Completion())
     assert (reply.usage, reply.fault) == ((7, 2), "truncated")
+
+
+def test_the_probe_warms_a_cache_with_the_system_message_that_episodes_send(fimi, tmp_path):
+    with serve(Follower(TASKS).handle) as server:
+        words = ["--model", "test-model", "--base-url", server.url, "--limit", 1, "--retries", 0]
+        fimi("eval", *words, "--login-context", "turn", "--out", tmp_path / "run")
+    assert "<login_context>" not in server.requests[0]["messages"][0]["content"]
+    assert server.requests[0]["messages"][0]["content"].startswith("# Customer service policy")
