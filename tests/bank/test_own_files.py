@@ -37,7 +37,9 @@ def fd_slabs(first_key):
     return rates_with({"deposits.fd.slabs": slabs})
 
 
-def test_the_default_bank_is_that_of_release_98e8e77():
+def test_the_default_bank_is_that_of_release_98e8e77_but_for_the_order_of_login_ids(monkeypatch):
+    monkeypatch.setattr("fimi_banking.bank.bank.sorted", list, raising=False)
+
     def digest(value):
         return hashlib.sha256(orjson.dumps(value)).hexdigest()[:16]
 
