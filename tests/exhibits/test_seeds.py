@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from support.paper import whole
+from support.paper import CHAPTERS, whole
 from support.scores import case_run, task_run
 
 from fimi_banking.corpus.splits import load_split
@@ -87,7 +87,9 @@ def test_a_pretrained_start_stays_apart_and_names_its_model():
     theirs = [case_run("pretrained_base", 0.2, **options)]
     theirs.append(case_run("pretrained_dpo", 1, start="pretrained_base", **options))
     study = Study(None, (case_run("base", 0.5, each=5), *theirs))
-    assert not any("pretrained" in run for e in whole(study).exhibits.values() for run in e.runs)
+    others = {chapter.path.stem.partition("_")[2] for chapter in CHAPTERS} - {"pretrained"}
+    exhibits = whole(study, *others).exhibits.values()
+    assert not any("pretrained" in run for exhibit in exhibits for run in exhibit.runs)
     reading = gain(study.of_start("pretrained"), "base", "dpo", CONDUCT, "conduct")
     claims = [Claim("other", "", ""), Claim("pretrained_dpo_gain", "", "", reading)]
     assert claims[1].verdict == "small-1b analogue agrees"
