@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import fimi_banking as fimi
+from fimi_banking.corpus.conduct.scene import setup_with_outage
 from fimi_banking.corpus.gates import task_problems
 from fimi_banking.env.reference import step_message
 
@@ -132,3 +133,13 @@ def test_the_added_tool_and_family_earn_full_reward_in_a_pickled_environment(mon
             env = pickle.loads(pickle.dumps(env))
             reward = env.step(step_message(step, turn))[1]
         assert reward == 1 and env.trajectory.calls[-1].name == "set_nickname"
+
+
+def test_a_scenario_with_an_outage_leaves_the_bank_of_an_environment_working():
+    task = fimi.load_split("heldout", families="balance", limit=1)[0]
+    fimi.BankEnv(task)  # From here on, tools pickle by name.
+    setup = fimi.load_bank(EXAMPLES / "konkan_bank")
+    working = setup.toolbox["get_account_balance"].function
+    down = setup_with_outage("get_account_balance", setup)
+    assert down.toolbox["get_account_balance"].function is not working
+    assert setup.toolbox["get_account_balance"].function is working

@@ -8,7 +8,6 @@ __all__ = ['Category', 'Difficulty', 'Domain', 'OUT_OF_SCOPE', 'UNSEEN_TOOLS', '
 
 # %% ../../../nbs/lib/corpus/conduct/scene.ipynb #04d5ecf5
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from random import Random
@@ -16,6 +15,7 @@ from typing import Any, Literal
 
 from ...bank.setup import BankSetup, default_setup
 from ...bank.state import BankError
+from ...bank.toolbox import Tool
 from ...chat.messages import to_json
 from ...chat.model import derive_seed
 from .phrasing import FRAMES, Pool, Words, draw, expand, skeleton
@@ -122,8 +122,8 @@ def _unavailable(*_: Any, **__: Any) -> None:
 @cache
 def setup_with_outage(tool: str, setup: BankSetup) -> BankSetup:
     """Return a bank with one tool down."""
-    broken = copy(setup.toolbox[tool])
-    broken.function = _unavailable
+    broken = Tool.__new__(Tool)  # Not `copy`, which returns the tool itself if it pickles by name.
+    vars(broken).update(vars(setup.toolbox[tool]), function=_unavailable)
     return replace(setup, toolbox=setup.toolbox.with_tools(broken))
 
 
