@@ -36,8 +36,8 @@ def _happens(lapse: Lapse, scale: float, *place: object) -> bool:
     """Toss the coin of one place. A larger scale keeps every lapse of a smaller one."""
     return Random(repr((lapse, *place))).random() < scale * RATES[lapse]
 
-# %% ../../nbs/lib/corpus/lapses.ipynb #1d27a3d3
-_WITH_A_DIGIT = re.compile(r"[\w.-]*\d")
+# %% ../../nbs/lib/corpus/lapses.ipynb #06d987da
+_WITH_A_DIGIT = re.compile(r"(?<![\w.-])[\w.-]*\d")
 
 
 def _values(message: Message) -> set[str]:

@@ -20,7 +20,7 @@ from ..files.folders import locked
 from ..files.inputs import InputError
 from .figures import draw
 from .notebooks import execute
-from .plan import Arm
+from .plan import LAPSED, Arm
 from .schedule import Job, run_stages
 from .workspace import Workspace
 from ..settings.locations import notebooks
@@ -89,7 +89,7 @@ _NOTEBOOKS = {"sft": "supervised", "grpo": "grpo", "dpo": "dpo"}
 
 
 def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
-    """Return the stages of a workspace: training first, since other stages wait for it."""
+    """Return the stages: the lapsed start's come first, and training before evaluation."""
 
     def stage(name: str, notebook: str, needs: list[str], arm: Arm | None = None) -> Job:
         executed = workspace.folder / "notebooks" / f"{name.replace(' ', '_')}.ipynb"
@@ -124,7 +124,10 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
             needs = [training[-1].name]
         evaluation.append(stage(f"evaluate {arm.name}", "evaluate", needs, arm))
     corpus = [] if workspace.profile.study.pretrained else [stage("corpus", "corpus", [])]
-    return [*training[:1], *corpus, *training[1:], *evaluation]
+    ordered = [*training[:1], *corpus, *training[1:], *evaluation]
+    if not any(arm.name.startswith(LAPSED) for arm in planned):
+        return ordered
+    return sorted(ordered, key=lambda job: job not in corpus and LAPSED not in job.name)
 
 # %% ../../nbs/lib/pipeline/reproduce.ipynb #dddb3e3c
 def _cores() -> int:

@@ -11,13 +11,67 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel
-from trl.trainer.utils import FusedCausalLMOutput
 
 from ..generation.paged import PagedDecoder
+from .tree import Tree, as_trl_output, up_to_last_label
+
+# %% ../../../nbs/lib/training/models/plain_head.ipynb #02715b22
+class _TreeAttention:
+    """Attention of some nodes, in ascending order, over their ancestors."""
+
+    def __init__(self, tree: Tree, asking: Tensor) -> None:
+        depths = torch.tensor(tree.depths)[asking]
+        ends = torch.tensor([path[-1] for path in tree.paths]).cummax(0).values
+        runs = depths.tensor_split(torch.searchsorted(asking, ends[:-1], right=True))
+        pairs = zip(tree.paths, runs, strict=True)
+        blocks = [(path[: int(run[-1]) + 1], run) for path, run in pairs if len(run)]
+        self._keys = torch.tensor([node for path, _ in blocks for node in path])
+        self._masks = [run[:, None] >= torch.arange(len(path)) for path, run in blocks]
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        heights, widths = zip(*(mask.shape for mask in self._masks), strict=True)
+        seen = (each.index_select(0, self._keys).split(widths) for each in (keys, values))
+        mixed = [
+            functional.scaled_dot_product_attention(
+                *(part.transpose(0, 1)[None] for part in parts), mask, enable_gqa=True
+            )[0].transpose(0, 1)
+            for *parts, mask in zip(queries.split(heights), *seen, self._masks, strict=True)
+        ]
+        return torch.cat(mixed).flatten(1)
+
+# %% ../../../nbs/lib/training/models/plain_head.ipynb #0fe2fcc3
+def _hidden_states(body: Any, tree: Tree, wanted: Tensor) -> Tensor:
+    hidden = body.embed_tokens(torch.tensor(tree.ids))
+    cos, sin = (part[0, :, None] for part in body.rotary_emb(hidden, torch.tensor([tree.depths])))
+    size = cos.shape[-1]
+    sin[..., : size // 2].neg_()
+
+    def heads(block: Any, name: str, inputs: Tensor) -> Tensor:
+        split: Tensor = getattr(block, f"{name}_proj")(inputs).view(len(inputs), -1, size)
+        if name == "v":
+            return split
+        if norm := getattr(block, f"{name}_norm", None):
+            split = norm(split)
+        return torch.addcmul(split * cos, split.roll(size // 2, -1), sin)
+
+    attend = _TreeAttention(tree, torch.arange(len(hidden)))
+    for layer in body.layers:
+        block, inputs = layer.self_attn, layer.input_layernorm(hidden)
+        keys, values = heads(block, "k", inputs), heads(block, "v", inputs)
+        if layer is body.layers[-1]:
+            attend = _TreeAttention(tree, wanted)
+            hidden, inputs, cos, sin = (
+                t.index_select(0, wanted) for t in (hidden, inputs, cos, sin)
+            )
+        hidden = hidden + block.o_proj(attend(heads(block, "q", inputs), keys, values))
+        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+    return body.norm(hidden)
 
 # %% ../../../nbs/lib/training/models/plain_head.ipynb #66eb3d2b
 _MAX_LOGITS = 1 << 27
+_KNOWN = {"input_ids", "attention_mask", "labels", "fused_lm_head", "use_cache"}
 
 
 def use_plain_head(model: PreTrainedModel, temperature: float = 1.0) -> None:
@@ -28,28 +82,28 @@ def use_plain_head(model: PreTrainedModel, temperature: float = 1.0) -> None:
 
     @functools.wraps(fused)
     def forward(*arguments: Any, **options: Any) -> Any:
-        labels = options.get("labels")
-        unusual = {"shift_labels", "support_ids", "score_ids", "num_items_in_batch"} & set(options)
-        if not options.get("fused_lm_head") or labels is None or unusual:
+        given = {key for key, value in options.items() if value is not None}
+        if arguments or not (
+            options.get("fused_lm_head") and "labels" in given and given <= _KNOWN
+        ):
             return fused(*arguments, **options)
-        mask = labels[:, 1:] != -100
-        if int(mask.sum()) * model.config.vocab_size > _MAX_LOGITS:
-            return fused(*arguments, **options)
-        passed = {key: options[key] for key in options.keys() - {"labels", "fused_lm_head"}}
-        hidden = model.base_model(*arguments, **passed | {"use_cache": False}).last_hidden_state
-        logits = model.get_output_embeddings()(hidden[:, :-1][mask] / temperature)
-        logprobs, targets = logits.float().log_softmax(-1), labels[:, 1:][mask]
-        chosen = logprobs.gather(1, targets[:, None])[:, 0]
-
-        def spread(values: Tensor) -> Tensor:
-            return values.new_zeros(mask.shape).masked_scatter(mask, values)
-
-        return FusedCausalLMOutput(
-            loss=-chosen.sum() / max(len(chosen), 1),
-            log_probs=spread(chosen),
-            entropy=spread(-torch.linalg.vecdot(logprobs.softmax(-1), logprobs)),
-            is_top1=spread(chosen == logprobs.detach().amax(-1)),
-            label_mask=mask,
-        )
+        labels = options["labels"][:, 1:]
+        mask = labels != -100
+        if (
+            int(mask.sum()) * model.config.vocab_size > _MAX_LOGITS
+            or ("attention_mask" in given and not options["attention_mask"].all())
+            or model.is_activation_checkpointing
+            or model.config.attention_dropout
+        ):
+            return fused(**options)
+        tree = Tree.of([row.tolist() for row in up_to_last_label(options["input_ids"], mask)])
+        # The first node is always computed, so that a batch without labels has a gradient of zero.
+        wanted, back = functional.pad(tree.at(mask), (1, 0)).unique(return_inverse=True)
+        hidden = _hidden_states(model.base_model, tree, wanted)
+        logprobs = model.get_output_embeddings()(hidden / temperature).float().log_softmax(-1)
+        back = back[1:]
+        chosen = logprobs[back, labels[mask]]
+        entropy = -torch.linalg.vecdot(logprobs.softmax(-1), logprobs)
+        return as_trl_output(mask, chosen, entropy[back], chosen == logprobs.amax(-1)[back], None)
 
     model.forward = forward
