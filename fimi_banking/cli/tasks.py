@@ -7,13 +7,13 @@ __all__ = ['configure', 'run']
 
 # %% ../../nbs/lib/cli/tasks.ipynb #dce5be6d
 import argparse
-import os
 from collections import Counter
 
 from .options import add_bank_options, number, open_bank
 from ..corpus.listing import write_tasks
 from ..corpus.splits import SIZES
 from ..corpus.support import left_out_note
+from ..pipeline.schedule import usable_cores
 
 # %% ../../nbs/lib/cli/tasks.ipynb #db06e783
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs",
         type=number(int, 1, 32),
-        default=min(os.cpu_count() or 1, 4),
+        default=min(usable_cores(), 4),
         help="processes that run the gates (default: one for each core, at most 4)",
     )
     parser.add_argument("--out", required=True, metavar="FILE", help="JSON Lines file to write")

@@ -7,7 +7,6 @@ __all__ = ['EXECUTED', 'REPORT', 'draw', 'draw_only']
 
 # %% ../../nbs/lib/pipeline/figures.ipynb #5ac1b84b
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -29,7 +28,7 @@ from ..exhibits.render.report import report
 from ..exhibits.study import Study
 from ..files.inputs import InputError, suggestion, write_atomically
 from .notebooks import execute
-from .schedule import Job, run_stages
+from .schedule import Job, run_stages, usable_cores
 from .scoring import scoring_jobs
 from ..settings.locations import notebooks
 
@@ -91,7 +90,7 @@ def _install(staged: Path, out: Path, manifest: Mapping[str, Any], replaced: set
 
 
 def _cores(jobs: int | None) -> int:
-    return jobs or min(os.cpu_count() or 1, 4)
+    return jobs or min(usable_cores(), 4)
 
 # %% ../../nbs/lib/pipeline/figures.ipynb #c6c8b8a2
 def draw(

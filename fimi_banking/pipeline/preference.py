@@ -138,7 +138,7 @@ def chosen_source(profile: Profile, student: Model, judge: Model | None = None) 
         reads_rubric = student.describe().get("sees_tool_schemas", True)
         return (Revision if reads_rubric else ClosestSample)(student, recipe.candidates, judge)
     if teacher := roles.served(profile.teacher):
-        return Teacher(teacher, recipe.candidates, judge)
+        return Teacher(Prompted(teacher, framing_of(profile)), recipe.candidates, judge)
     if not recipe.teacher_checkpoint:
         raise InputError("dpo.construction: teacher needs teacher.model or dpo.teacher_checkpoint")
     from fimi_banking.training.local import LocalModel

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['training_cost', 'evaluation_cost', 'stages', 'default_jobs', 'reproduce']
 
-# %% ../../nbs/lib/pipeline/reproduce.ipynb #a18539c4
-import os
+# %% ../../nbs/lib/pipeline/reproduce.ipynb #2e8b78ba
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,7 +20,7 @@ from ..files.inputs import InputError
 from .figures import draw
 from .notebooks import execute
 from .plan import LAPSED, Arm
-from .schedule import Job, run_stages
+from .schedule import Job, run_stages, usable_cores
 from .workspace import Workspace
 from ..settings.locations import notebooks
 from ..settings.profiles import Profile
@@ -129,16 +128,11 @@ def stages(workspace: Workspace, threads: int | None = None) -> list[Job]:
         return ordered
     return sorted(ordered, key=lambda job: job not in corpus and LAPSED not in job.name)
 
-# %% ../../nbs/lib/pipeline/reproduce.ipynb #dddb3e3c
-def _cores() -> int:
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return found or 1
-
-
+# %% ../../nbs/lib/pipeline/reproduce.ipynb #e6572392
 def default_jobs(profile: Profile) -> int:
     """Return how many stages to run at once."""
     most = 4 if profile.student.model == "pocket" else 2 if profile.study.pretrained else 1
-    return 1 if which("nvidia-smi") else min(_cores(), most)
+    return 1 if which("nvidia-smi") else min(usable_cores(), most)
 
 
 def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Workspace:
@@ -146,7 +140,7 @@ def reproduce(profile: Profile, out: str | Path, jobs: int | None = None) -> Wor
     if not all(map(find_spec, ("torch", "trl"))):
         raise InputError("training needs torch and TRL: install the `train` extra")
     workspace, jobs = Workspace.create(out, profile), jobs or default_jobs(profile)
-    share = 1 if profile.student.model == "pocket" else max(_cores() // jobs, 1)
+    share = 1 if profile.student.model == "pocket" else max(usable_cores() // jobs, 1)
     work = stages(workspace, threads=share if jobs > 1 else None)
     exhibits = partial(draw, workspace.runs, workspace.exhibits)
     with locked(workspace.folder):

@@ -57,7 +57,8 @@ class TrainingJob:
         if stage != (method := "sft" if arm.method == "control" else arm.method):
             raise InputError(f"arm: {name} is trained by `fimi train {method}`")
         for needed in filter(None, (arm.start, arm.matches, arm.teacher)):
-            is_there = any(workspace.model(needed).glob("*config.json"))
+            configs = ("config.json", "adapter_config.json")
+            is_there = any((workspace.model(needed) / config).exists() for config in configs)
             if not (is_there or workspace.is_untouched(needed)):
                 raise InputError(f"arm: train {needed} before {name}")
         if arm.method == "control":

@@ -32,7 +32,7 @@ from .models.plain_head import use_plain_head
 from .models.templates import ChatFormat, Tools
 from .pairs import Pair
 from .record import Outcome, read_log
-from .sft import grouped_by_length, shuffled
+from .sft import training_order
 from fimi_banking.training.stage import (
     StageTrainer,
     Validator,
@@ -188,9 +188,7 @@ def train_dpo(
     if not usable:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
         raise InputError(f"there are no pairs to train on ({reasons or 'none were given'})")
-    order = shuffled(len(usable), recipe.steps * recipe.batch_size, recipe.seed)
-    if not recipe.lora_activated:  # Otherwise there is no padding to save, and mixed batches stay.
-        order = grouped_by_length(order, lambda i: usable[i].length, recipe.batch_size, recipe.seed)
+    order = training_order(len(usable), lambda index: usable[index].length, recipe)
     used = sorted(set(order))
     left_out += Counter(beyond_last_step=len(usable) - len(used))
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline.plan import arms
 from fimi_banking.pipeline.reproduce import stages
+from fimi_banking.pipeline.train import TrainingJob
 from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.settings.profiles import load_profile
 
@@ -49,3 +51,20 @@ def test_a_workspace_begun_with_a_shared_base_keeps_it(tmp_path):
 def test_an_untouched_student_is_the_one_base():
     planned = arms(load_profile("paper", ["study.seeds=3"]))
     assert {arm.start for arm in planned if arm.seed} == {"base"}
+
+
+def test_the_lapsed_start_is_evaluated_before_the_taught_one_is_trained(tmp_path):
+    names = [stage.name for stage in stages(Workspace(tmp_path, load_profile("laptop")))]
+    assert all("lapsed" in name or name == "corpus" for name in names[: names.index("train base")])
+    assert not any("lapsed" in name for name in names[names.index("train base") :])
+
+
+def test_a_model_that_has_only_its_tokenizer_is_not_trained_yet(tmp_path):
+    profile = load_profile("smoke")
+    base = Workspace.create(tmp_path, profile).model("lapsed_base")
+    base.mkdir(parents=True)
+    (base / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(InputError, match="train lapsed_base before lapsed_grpo"):
+        TrainingJob.of_arm("grpo", profile, "lapsed_grpo", tmp_path)
+    (base / "config.json").write_text("{}")
+    assert TrainingJob.of_arm("grpo", profile, "lapsed_grpo", tmp_path).start == str(base)

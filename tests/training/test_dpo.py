@@ -16,7 +16,7 @@ from fimi_banking.files.inputs import InputError
 from fimi_banking.pipeline import preference
 from fimi_banking.settings.preferences import DpoRecipe
 from fimi_banking.settings.profiles import load_profile
-from fimi_banking.training import dpo
+from fimi_banking.training import dpo, sft
 from fimi_banking.training.dpo import dpo_config, tokenise, train_dpo
 from fimi_banking.training.local import LocalModel
 from fimi_banking.training.models.checkpoints import chat_format, weights_hash
@@ -77,7 +77,7 @@ def tokenizer():
 @pytest.fixture
 def one_pass_per_batch(monkeypatch):
     """Sorted by length, a batch of four would hold copies of one pair instead of all four."""
-    monkeypatch.setattr(dpo, "grouped_by_length", lambda order, *_: order)
+    monkeypatch.setattr(sft, "grouped_by_length", lambda order, *_: order)
 
 
 def log_probabilities(model, tokenizer, side):
@@ -256,6 +256,14 @@ def test_only_a_student_that_reads_its_prompt_is_asked_to_revise(tokenizer):
     blind = LocalModel(toy_model(tokenizer), tokenizer)
     assert type(preference.chosen_source(profile, blind)) is ClosestSample
     assert type(preference.chosen_source(profile, FunctionModel(str))) is Revision
+
+
+def test_a_served_teacher_is_shown_the_students_layout():
+    with serve(lambda body: "No.") as server:
+        settings = ["dpo.construction=teacher", "teacher.model=big", f"teacher.url={server.url}"]
+        profile = load_profile("pretrained", settings)
+        described = preference.chosen_source(profile, FunctionModel(str)).model.describe()
+    assert (described["login_context"], len(described["tools"])) == ("turn", 10)
 
 
 def test_a_profile_takes_a_checkpoint_through_a_served_teacher_and_judge(

@@ -7,7 +7,6 @@ __all__ = ['PackedDecoder']
 
 # %% ../../../nbs/lib/training/generation/packed.ipynb #2f37a540
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +18,7 @@ from .attention import PackedAttention, TokenRun
 from .prefixes import PrefixTree, Segment
 from .serial import agree
 from ..models.activation import Activation
-from ..models.kernels import blas_products
+from ..models.kernels import attention_named, blas_products
 
 # %% ../../../nbs/lib/training/generation/packed.ipynb #8493fbd3
 _NAME = "fimi_packed"
@@ -41,16 +40,6 @@ def _window(local_size: int | None = None, **_: Any) -> int | None:
 
 AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, _window)
-
-
-@contextmanager
-def _packed_attention(model: PreTrainedModel) -> Iterator[None]:
-    config = model.config.get_text_config()
-    usual, config._attn_implementation = config._attn_implementation, _NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation = usual
 
 # %% ../../../nbs/lib/training/generation/packed.ipynb #4dc6447a
 _PASS_TOKENS = 640
@@ -166,7 +155,7 @@ class PackedDecoder:
         device = self._model.device
         attention = PackedAttention(runs, device)
         kept = torch.tensor(list(last.values()), dtype=torch.long, device=device)
-        with _packed_attention(self._model):
+        with attention_named(self._model, _NAME):
             output = self._model(
                 input_ids=torch.tensor([ids], device=device),
                 position_ids=torch.tensor([attention.positions], device=device),

@@ -45,3 +45,15 @@ class Activation:
         finally:
             for layer, variant in variants.items():
                 layer.lora_variant = variant
+
+    @contextmanager
+    def withheld(self) -> Iterator[None]:
+        """Make the adapter apply to no token, without freezing its weights as PEFT would."""
+        before = {layer: layer._disable_adapters for layer in self._layers}
+        for layer in before:
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer, was in before.items():
+                layer._disable_adapters = was

@@ -7,8 +7,7 @@ __all__ = ['Opening', 'read_opening_once']
 
 # %% ../../../nbs/lib/training/models/opening.ipynb #63da3c0f
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,7 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from ...chat.messages import Message
 from ...files.inputs import InputError
 from .activation import Activation
-from .kernels import blas_products
+from .kernels import attention_named, blas_products
 from .templates import ChatFormat, Tools
 from .tree import Tree, as_trl_output, up_to_last_label
 
@@ -119,36 +118,6 @@ def _attention(
 
 AttentionInterface.register(_NAME, _attention)
 
-
-@contextmanager
-def _packed(model: PreTrainedModel, adapted: bool) -> Iterator[None]:
-    """Use our attention. The adapter acts on all tokens or on none."""
-    config, activation = model.config.get_text_config(), Activation(model)
-    usual, config._attn_implementation = config._attn_implementation, _NAME
-    frozen = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and _is_frozen(m)]
-    try:
-        with activation.applied(True) if adapted else _base_weights(model), blas_products(frozen):
-            yield
-    finally:
-        config._attn_implementation = usual
-
-
-def _is_frozen(layer: torch.nn.Module) -> bool:
-    return not any(weight.requires_grad for weight in layer.parameters())
-
-
-@contextmanager
-def _base_weights(model: PreTrainedModel) -> Iterator[None]:
-    layers = [layer for layer in model.modules() if hasattr(layer, "lora_variant")]
-    before = [layer._disable_adapters for layer in layers]
-    for layer in layers:
-        layer._disable_adapters = True
-    try:
-        yield
-    finally:
-        for layer, was in zip(layers, before, strict=True):
-            layer._disable_adapters = was
-
 # %% ../../../nbs/lib/training/models/opening.ipynb #ad316f20
 _PLAIN = {"attention", "full_attention"}
 
@@ -158,11 +127,14 @@ def read_opening_once(model: PreTrainedModel, opening: Opening) -> None:
     fused, start, stored = model.forward, len(opening.before), dict[Any, Any]()
     if set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN:
         raise InputError("lora_activated: needs a model whose layers all have plain attention")
+    activation = Activation(model)
+    linear = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
 
     def run(ids: Sequence[int], places: Tensor, seen: Tensor | None, keep: Any) -> Tensor:
         given = {"input_ids": places.new_tensor([ids]), "position_ids": places[None]}
         given |= {"prompt_cache": stored, "tree_mask": seen, "logits_to_keep": keep}
-        with _packed(model, adapted=seen is not None):
+        adapter = activation.withheld() if seen is None else activation.applied(True)
+        with adapter, attention_named(model, _NAME), blas_products(linear):
             return fused(**given, use_cache=False).logits[0]
 
     @functools.wraps(fused)
