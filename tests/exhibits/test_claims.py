@@ -13,7 +13,7 @@ from support.scores import case_run, dpo_record, grpo_record, task_run, whole_st
 
 from fimi_banking.benchmarks.conduct_measures import headline_change
 from fimi_banking.exhibits.claims import ledger as claims
-from fimi_banking.exhibits.claims.readings import gain
+from fimi_banking.exhibits.claims.readings import gain, mean_levels
 from fimi_banking.exhibits.claims.verdicts import (
     FALLS,
     RISES,
@@ -24,6 +24,7 @@ from fimi_banking.exhibits.claims.verdicts import (
 from fimi_banking.exhibits.render.tables import Value
 from fimi_banking.exhibits.study import Study
 from fimi_banking.exhibits.study.cases import CONDUCT, OVER_REFUSAL
+from fimi_banking.exhibits.study.estimates import PASS_RATE
 from fimi_banking.exhibits.study.evidence import Evidence
 
 
@@ -144,6 +145,25 @@ def test_a_seed_that_did_not_train_is_left_out_of_the_mean_and_named():
     idle = task_run("grpo_seed1", 0.5, tasks=80, trained=False)
     alone, beside = (ledger_of(*each)["grpo_pass_rate_gain"] for each in (runs, (*runs, idle)))
     assert beside == alone | {"did_not_train": "grpo_seed1", "runs": "base; grpo; grpo_seed1"}
+
+
+def test_a_method_is_still_held_against_a_control_that_did_not_train():
+    runs = task_run("base", 0.5, tasks=80), task_run("grpo", 0.9, tasks=80)
+    control = task_run("control", 0.5, tasks=80, trained=False, matches="grpo")
+    line = ledger_of(*runs, control)["grpo_over_control"]
+    lead = runs[1].results.frame["passed"].mean() - control.results.frame["passed"].mean()
+    assert float(line["measured"]) == pytest.approx(lead, abs=1e-6)
+    assert (line["verdict"], line["did_not_train"]) == ("pocket analogue agrees", "control")
+
+
+def test_the_mean_of_several_bases_has_an_interval_that_covers_their_spread():
+    rates = {"base": 0.5, "base_seed1": 0.6, "base_seed2": 0.7}
+    runs = tuple(task_run(arm, rate) for arm, rate in rates.items())
+    [panel] = mean_levels(Study(None, runs), "base", {"pass rate": PASS_RATE})
+    [value], each = panel.values("pass rate"), [PASS_RATE.level(run).value for run in runs]
+    assert value.value == pytest.approx(np.mean(each))
+    assert value.low < min(each) and max(each) < value.high
+    assert not mean_levels(Study(None, runs[:1]), "base", {"pass rate": PASS_RATE})
 
 
 def test_an_arm_that_did_not_train_gives_no_row_no_figure_and_no_verdict():

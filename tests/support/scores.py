@@ -21,10 +21,12 @@ class Noted(Evidence):
     notes = cached_property(lambda _: {})
 
 
-def evidence(arm, suite, frame, training=None, model="pocket", trained=True, start=None):
+def evidence(arm, suite, frame, training=None, model="pocket", trained=True, start=None, **notes):
     name = arm if suite == "heldout" else f"{arm}-{suite}"
     run = Noted(name, Path(name), suite, None)
-    run.notes.update({"start": start} | ({} if trained else {"training": {"best_step": 0}}))
+    run.notes.update(
+        {"start": start} | ({} if trained else {"training": {"best_step": 0}}), **notes
+    )
     benchmark = suite if "axis" in frame else "bank"
     results = Results(arm, benchmark, frame.assign(complete=True), about={"model": model})
     vars(run).update(results=results, training=training or {})

@@ -11,6 +11,7 @@ import re
 import shlex
 
 from .readings import Reading
+from ..study import telling
 from ..study.evidence import Evidence
 from ...settings.locations import project_root
 
@@ -39,8 +40,8 @@ def recompute_command(reading: Reading, exhibit: str) -> str:
 def transcripts_command(reading: Reading) -> str:
     """Return the command that shows the episodes of a reading's first seed that trained."""
     pairs = zip(reading.runs[::2], reading.runs[1::2], strict=False)
-    for before, after in pairs:
-        if before.trained and after.trained and before.suite == after.suite:
+    for before, after in telling(pairs):
+        if before.suite == after.suite:
             return f"fimi compare {_paths(before, after)} --html out/check.html"
     return f"fimi report {_paths(reading.runs[-1])} --html out/check.html" if reading.runs else ""
 

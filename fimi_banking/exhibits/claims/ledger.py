@@ -134,7 +134,8 @@ _METHOD = (
     " between seeds and where few tasks changed. Claims"
     " about kinds or slices of tasks also resample families. Verdicts are not corrected for"
     " the number of claims; the exhibits give Holm-adjusted p. An arm that kept step 0 is left"
-    " out of a mean over seeds, and a claim with no other arm gets no figure. The numbers"
+    " out of a mean over seeds, and a claim with no other arm gets no figure; but a method that"
+    " trained is still held against a control that kept step 0. The numbers"
     " that would settle a verdict are totals, count only seeds that train, and hold the effect at"
     " its measured value."
 )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .readings import Reading, gain, main_scores
-from ..study import Pair, Study, did_not_train
+from ..study import Pair, Study, did_not_train, telling
 from ..study.evidence import Evidence
 from ...files.inputs import InputError
 from ...runs.compare import require_comparable
@@ -22,7 +22,7 @@ from ...runs.summary import as_text
 # %% ../../../nbs/lib/exhibits/claims/pooling.ipynb #b71f3f19
 @dataclass(frozen=True, repr=False)
 class PooledSeeds:
-    """Changes, later minus earlier, averaged over the `pairs` of runs in which both trained."""
+    """Changes, later minus earlier, averaged over some `pairs` of runs."""
 
     pairs: Sequence[Pair]
     changes: Mapping[str, Reading]
@@ -93,7 +93,7 @@ def pool_seeds(
             require_comparable(later.results, run.results, allow_incomplete)
             pairs.append((other, run))
     runs = [run for pair in pairs for run in pair]
-    if not (trained := [(a, b) for a, b in pairs if a.trained and b.trained]):
+    if not (trained := telling(pairs)):
         raise InputError(f"there is no seed to compare: {did_not_train(runs)}")
     scores = main_scores(later.suite).items()
     found = {name: gain(study, before, after, measure, later.suite) for name, measure in scores}

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ON_TASKS', 'Reading', 'of_runs', 'of_pairs', 'of_changes', 'main_scores', 'gain', 'all_of', 'repeated',
-           'mean_changes', 'quantities']
+           'mean_changes', 'mean_levels', 'quantities']
 
 # %% ../../../nbs/lib/exhibits/claims/readings.ipynb #3ae35596
 import math
@@ -15,7 +15,7 @@ import pandas as pd
 
 from .verdicts import over_tasks_and_seeds, seed_spread, weakest
 from ..render.tables import Panel, Row, Value
-from ..study import LAPTOP, Pair, Study, measured
+from ..study import LAPTOP, Pair, Study, measured, telling
 from ..study.cases import ON_CASES, STRICT
 from fimi_banking.exhibits.study.estimates import (
     BY_SIDE,
@@ -65,7 +65,7 @@ def of_pairs(pairs: Sequence[Pair], value_of: Callable[[Sequence[Pair]], Value])
     """Return a function's value for the pairs of several seeds, all on the same tasks."""
     pairs = [pair for pair in pairs if paired(pairs[0][0], pair[0])]
     runs = [run for pair in pairs for run in pair]
-    trained = [(before, after) for before, after in pairs if before.trained and after.trained]
+    trained = telling(pairs)
     return Reading(value_of(trained), runs, len(trained)) if trained else Reading(runs=runs)
 
 
@@ -153,6 +153,27 @@ def mean_changes(
             values = {name: reading.value for name, reading in found.items()}
             rows.append({"change": f"{after} − {before}", **values, "seeds": seeds})
     return measured(used, rows, "paired changes, mean over seeds", command)
+
+
+def mean_levels(
+    study: Study,
+    arm: str,
+    measures: Mapping[str, Measure],
+    suite: str = "heldout",
+    command: str = LAPTOP,
+) -> list[Panel]:
+    """Return a panel of an arm's scores averaged over its seeds, if it has several."""
+    pairs = [(run, run) for run in study.every_seed(arm, suite=suite)]
+    if (seeds := of_pairs(pairs, lambda _: Value(math.nan)).seeds) < 2:
+        return []
+
+    def mean(measure: Measure) -> Value:
+        style, families = style_of(measure.column), measure.families(pairs[0][0])
+        value = of_changes(pairs, lambda run, _: measure.scores(run), style, families).value
+        return value._replace(low=max(value.low, 0))
+
+    row: Row = {"model": arm, **{name: mean(m) for name, m in measures.items()}, "seeds": seeds}
+    return [measured([run for run, _ in pairs], [row], "scores, mean over seeds", command)]
 
 
 def quantities(readings: Mapping[str, Reading], what: str, command: str = LAPTOP) -> Panel:

@@ -196,7 +196,7 @@ def bars(label: str, columns: Sequence[str] = (), limit: float | None = None) ->
             height = 0.76 / len(series)
             middles = np.arange(len(values)) + (index - (len(series) - 1) / 2) * height
             whiskers = {"xerr": spans(values), "error_kw": {"elinewidth": 0.9, "ecolor": INK}}
-            look: dict[str, Any] = _bar_style(index, panel) | whiskers
+            look: dict[str, Any] = _bar_style(_place(name, panel, columns), panel) | whiskers
             axes.barh(middles, [v.value for v in values], height, label=name, **look)
         axes.set_xlim(0, limit)
         _rows_down(axes, panel, label, series)

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from ..render.tables import Cell, Panel, Row, Value, rows_of
-from . import LAPTOP, QUICK, Pair, Study, measured
+from . import LAPTOP, QUICK, Pair, Study, measured, telling
 from .estimates import BY_SIDE, PARTS, PASS_RATE, REWARD, Measure
 from .evidence import Evidence
 from ...files.inputs import InputError
@@ -70,7 +70,7 @@ def changes(
     test: str = "",
 ) -> Panel:
     """Return the second run of each pair minus the first. `test` names the measure to test."""
-    trained = [(before, after) for before, after in pairs if before.trained and after.trained]
+    trained = telling(pairs)
     rows: Sequence[Row] = [
         {"change": f"{after.arm} − {before.arm}"}
         | {name: measure.change(before, after) for name, measure in measures.items()}
