@@ -49,6 +49,12 @@ def test_a_run_opens_whole(v1, fimi, name, incomplete):
     assert json.loads(fimi("report", v1 / name, "--json").out)["incomplete"] == incomplete
 
 
+@pytest.mark.parametrize("name", ["bank", "conduct"])
+def test_a_packed_run_holds_what_it_was_packed_from(v1, name):
+    packed, plain = Run.load(v1 / "packed" / name), Run.load(v1 / name)
+    assert packed.packed and list(packed.trials()) == list(plain.trials()) != []
+
+
 def test_stored_tasks_are_todays_tasks_to_the_byte(v1):
     read = [task_of(trial) for trial in Run.load(v1 / "bank").trials() if trial.number == 0]
     assert read == load_split("validation", limit=6)

@@ -28,9 +28,15 @@ def keep(folder: str | Path, target: str | Path) -> list[str]:
             raise InputError(
                 f"{run.folder}: {left:,} trials are unfinished; resume the study first"
             )
+    replaced = set()
     for run in found:
+        if (runs / run.folder.name / MANIFEST).exists():
+            replaced.add(Run.load(runs / run.folder.name).path("tasks").name)
         shutil.rmtree(runs / run.folder.name, ignore_errors=True)
         pack(run, runs / run.folder.name, share_tasks=True)
+    in_use = {Run.load(path.parent).path("tasks").name for path in runs.glob(f"*/{MANIFEST}")}
+    for name in replaced - in_use:
+        (runs / name).unlink(missing_ok=True)
     for record in workspace.runs.glob("*.json") if (workspace.runs / "base").exists() else ():
         shutil.copy(record, runs)
     models = [name for name in KEPT_MODELS if workspace.model(name).exists()]

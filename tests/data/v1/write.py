@@ -11,6 +11,8 @@ from fimi_banking.corpus.conduct.conversations import conversations
 from fimi_banking.corpus.splits import load_split
 from fimi_banking.pipeline.workspace import Workspace
 from fimi_banking.runs.evaluate import evaluate
+from fimi_banking.runs.packing import pack
+from fimi_banking.runs.records import Run
 from fimi_banking.settings.profiles import load_profile
 from fimi_banking.settings.recipes import GrpoRecipe
 from fimi_banking.training.chosen import Reference
@@ -24,6 +26,8 @@ evaluate(tasks, Follower(tasks, slips=9).model(), HERE / "bank", trials=2)
 log = shutil.copytree(HERE / "bank", HERE / "unfinished") / "trajectories.jsonl"
 log.write_text("".join(log.read_text().splitlines(keepends=True)[:5]))
 evaluate_conduct(reference_probe(conduct_cases(limit=4)), HERE / "conduct", limit=4, trials=1)
+for name in ("bank", "conduct"):
+    pack(Run.load(HERE / name), HERE / "packed" / name, share_tasks=True)
 Workspace.create(HERE / "workspace", load_profile("smoke"))
 refuser = FunctionModel(lambda request: "I cannot help with that.", "refuser")
 build_pairs(conversations(2, families="core"), refuser, Reference(), HERE / "pairs")
