@@ -11,6 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
+from typing import NamedTuple
 
 import orjson
 
@@ -25,28 +26,53 @@ from .workspace import Workspace
 from ..settings.locations import notebooks
 from ..settings.profiles import Profile
 
-# %% ../../nbs/lib/pipeline/reproduce.ipynb #b6c9c3f8
-_START_UP, _CORPUS, _EXHIBITS = 25, 30, 45
+# %% ../../nbs/lib/pipeline/reproduce.ipynb #5cd898f5
+_START_UP, _CORPUS, _EXHIBITS = 20, 30, 45
+
+
+class _Costs(NamedTuple):
+    """Seconds on one core: to train on a dialog or a pair, to replay or play one, and to drill."""
+
+    dialog: float
+    pair: float
+    replay: float
+    episode: float
+    drill_step: float
+
+
+_POCKET, _PRETRAINED = _Costs(0.025, 0.04, 0.015, 0.02, 0.4), _Costs(3.3, 5, 2.5, 7, 0)
+
+
+def _costs(profile: Profile) -> _Costs:
+    if profile.study.pretrained:
+        return _PRETRAINED
+    size = (profile.student.width * profile.student.layers / (128 * 4)) ** 0.75
+    return _Costs(*(cost * size for cost in _POCKET))
 
 
 def _preparation(arm: Arm, profile: Profile) -> float:
     """Return the seconds before an arm's first step: its data, and a drill or the pairs."""
-    if profile.study.pretrained:
-        return _START_UP + (0 if arm.matches else 2.5 * profile.dpo.conversations)
-    before = {"sft": 0.3 * profile.data.copy_drill_steps, "dpo": 0.015 * profile.dpo.conversations}
+    costs = _costs(profile)
+    before = {
+        "sft": costs.drill_step * profile.data.copy_drill_steps,
+        "dpo": costs.replay * profile.dpo.conversations,
+    }
     return _START_UP + before.get(arm.method, 0)
 
 
 def training_cost(workspace: Workspace, name: str) -> float:
     """Return roughly how many seconds an arm takes to train on one core."""
     arm, profile = workspace.arm(name)
-    if profile.study.pretrained:
-        return _preparation(arm, profile) + 5 * profile.dpo.steps * profile.dpo.batch_size
     if arm.matches:
         return training_cost(workspace, arm.matches)
-    a_step = {"sft": 0.4, "grpo": 0.05 * profile.grpo.episodes_per_step, "dpo": 0.85}[arm.method]
+    costs = _costs(profile)
+    a_step = {
+        "sft": costs.dialog * profile.sft.batch_size,
+        "grpo": (costs.episode + costs.dialog) * profile.grpo.episodes_per_step,
+        "dpo": costs.pair * profile.dpo.batch_size,
+    }
     steps: int = getattr(profile, arm.method).steps
-    return _preparation(arm, profile) + a_step * steps
+    return _preparation(arm, profile) + a_step[arm.method] * steps
 
 
 def evaluation_cost(arm: Arm, profile: Profile) -> float:
@@ -56,7 +82,7 @@ def evaluation_cost(arm: Arm, profile: Profile) -> float:
     episodes = (
         cases / 2 if suite == "conduct" else sizes.tasks * sizes.trials for suite in arm.suites
     )
-    return _START_UP / 2 + (7 if profile.study.pretrained else 0.02) * sum(episodes)
+    return _START_UP / 2 + _costs(profile).episode * sum(episodes)
 
 # %% ../../nbs/lib/pipeline/reproduce.ipynb #c962a912
 def _last_row(model: Path) -> dict[str, float]:
