@@ -118,7 +118,7 @@ def _lapsed(profile: Profile, shared_base: bool) -> list[Arm]:
     planned = [Arm(base, "sft", both), *repeated, *[ceiling] * study.comparisons]
     named = (setting.partition("=") for setting in study.lapsed_settings)
     shared = {"data.lapses": study.lapses, **{key: value for key, _, value in named}}
-    planned += _further_seeds(base, repeated, profile, shared_base)
+    planned += _further_seeds(base, repeated, profile.with_settings(shared), shared_base)
     return [replace(arm, settings=shared | arm.settings) for arm in planned]
 
 

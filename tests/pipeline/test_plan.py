@@ -17,13 +17,20 @@ def test_each_seed_starts_from_its_own_base_which_plays_the_same_suites():
     planned = {arm.name: arm for arm in arms(load_profile("laptop"))}
     further = [arm for arm in planned.values() if arm.seed and arm.start]
     assert {arm.start for arm in further} == {
-        f"{base}_seed{seed}" for base in ("base", "lapsed_base") for seed in (1, 2)
+        *(f"base_seed{seed}" for seed in (1, 2)),
+        *(f"lapsed_base_seed{seed}" for seed in (1, 2, 3, 4)),
     }
     for arm in further:
         base = planned[arm.start]
         assert base.seed == arm.seed and set(arm.suites) <= set(base.suites)
         assert base.settings["data.lapses"] == arm.settings["data.lapses"]
         assert arm.matches is None or planned[arm.matches].start == arm.start
+
+
+def test_a_number_of_seeds_given_by_the_user_reaches_both_starts():
+    planned = arms(load_profile("laptop", ["study.seeds=2"]))
+    bases = {arm.name for arm in planned if arm.seed and not arm.start}
+    assert bases == {"base_seed1", "lapsed_base_seed1"}
 
 
 @pytest.mark.parametrize("first", [0, 1])
