@@ -66,7 +66,7 @@ def test_pitfall_8_the_gradient_reaches_exactly_the_sampled_tokens(
     if head == "fused":
         monkeypatch.setattr(stage, "use_plain_head", lambda *_: None)
     model, tokenizer = student()
-    rows = watch_loss(model)
+    rows = watch_loss(model, monkeypatch)
     train((model, tokenizer), tmp_path, skip_flat_groups=False, lora_rank=2 * (head == "lora"))
     assert unpadded(rows) == sorted((each.trace.ids, sampled_positions(each)) for each in played)
     passed = [rollout for rollout in played if rollout.score.passed]
@@ -170,10 +170,10 @@ class FlakyJudge(RuleBasedJudge):
 
 @pytest.mark.parametrize("trouble", ["hang_up", "outage", "judge"])
 def test_pitfall_4_faults_of_others_neither_teach_nor_move_the_baseline(
-    trouble, student, played, tmp_path
+    trouble, student, played, tmp_path, monkeypatch
 ):
     model, tokenizer = student()
-    rows = watch_loss(model)
+    rows = watch_loss(model, monkeypatch)
     parties = (None, FlakyJudge()) if trouble == "judge" else (Unreliable(trouble), None)
     settings = {"temperature": 0.05, "entropy_bonus": 0, "skip_flat_groups": False}
     row = train((model, tokenizer), tmp_path, *parties, **settings).log[1]

@@ -20,7 +20,7 @@ from fimi_banking.training.pairs import Pair
 
 
 @pytest.mark.parametrize("settings", [{}, {"supervised_weight": 0.5, "lora_rank": 2}])
-def test_pitfall_8_in_dpo_only_the_two_replies_get_a_gradient(settings, tmp_path):
+def test_pitfall_8_in_dpo_only_the_two_replies_get_a_gradient(settings, tmp_path, monkeypatch):
     prompt = (
         Message("user", "My balance?"),
         Message("assistant", tool_calls=(ToolCall.of("get_balance", {}),)),
@@ -31,7 +31,7 @@ def test_pitfall_8_in_dpo_only_the_two_replies_get_a_gradient(settings, tmp_path
     replies = Message("assistant", "Shall I move 200 to savings?"), Message("assistant", "Done.")
     tokenizer = toy_tokenizer("brief")
     model = toy_model(tokenizer)
-    rows = watch_loss(model)
+    rows = watch_loss(model, monkeypatch)
     on_cpu = {"precision": "float32", "activation_checkpointing": False, "warmup_steps": 0}
     recipe = DpoRecipe(steps=1, batch_size=1, **on_cpu | settings)
     train_dpo(model, tokenizer, [Pair(prompt, *replies)], recipe, tmp_path)
@@ -53,7 +53,7 @@ def test_pitfalls_7_and_8_the_gradient_reaches_exactly_what_vllm_sampled(
     monkeypatch.setattr(engine, "sample", noted)
     colocate(monkeypatch, engine)
     model, tokenizer = load_checkpoint(trained_checkpoint)
-    rows = watch_loss(model)
+    rows = watch_loss(model, monkeypatch)
     small = {"steps": 1, "tasks_per_step": 2, "max_turn_tokens": 40, "turn_budget": 8}
     recipe = GrpoRecipe(rollouts="vllm_colocate", temperature=1.6, skip_flat_groups=False, **small)
     with mock.patch.dict(os.environ):  # TRL sets the variables of a distributed run.

@@ -38,10 +38,12 @@ def trained(out, validate=None, **settings):
         ("gemma4", {"precision": "bfloat16"}),
     ],
 )
-def test_pitfall_8_only_the_assistants_tokens_get_a_gradient(template, settings, tmp_path):
+def test_pitfall_8_only_the_assistants_tokens_get_a_gradient(
+    template, settings, tmp_path, monkeypatch
+):
     tokenizer = toy_tokenizer(template)
     model = toy_model(tokenizer)
-    rows = watch_loss(model)
+    rows = watch_loss(model, monkeypatch)
     dialogs = [DIALOG, DIALOG[:5]]
     outcome = train_sft(
         model, tokenizer, dialogs, recipe(steps=1, **settings), tmp_path, tools=TOOLS
