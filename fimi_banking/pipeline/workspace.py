@@ -64,11 +64,15 @@ class Workspace:
 
     @classmethod
     def check(cls, folder: Path, profile: Profile) -> None:
-        """Raise unless the folder is new, empty, or a workspace with these settings."""
+        """Raise unless the folder is new, empty, or a workspace that these settings continue."""
         if is_started(folder, "profile.json"):
+            earlier = cls.open(folder)
+            profiles = [earlier.profile, profile]
+            if {arm.name for arm in earlier.plan} <= {a.name for a in cls(folder, profile).plan}:
+                profiles = [each.with_settings({"study.seeds": 1}) for each in profiles]
             stored, wanted = (
                 {key: value for key, value in each.flat().items() if not key.endswith(_FREE)}
-                for each in (cls.open(folder).profile, profile)
+                for each in profiles
             )
             require_same(folder, stored, wanted)
             if own := _own_bank(profile):
