@@ -17,8 +17,7 @@ def test_each_seed_starts_from_its_own_base_which_plays_the_same_suites():
     planned = {arm.name: arm for arm in arms(load_profile("laptop"))}
     further = [arm for arm in planned.values() if arm.seed and arm.start]
     assert {arm.start for arm in further} == {
-        *(f"base_seed{seed}" for seed in (1, 2)),
-        *(f"lapsed_base_seed{seed}" for seed in (1, 2, 3, 4)),
+        f"{start}base_seed{seed}" for start in ("", "lapsed_") for seed in (1, 2, 3, 4)
     }
     for arm in further:
         base = planned[arm.start]
@@ -28,7 +27,8 @@ def test_each_seed_starts_from_its_own_base_which_plays_the_same_suites():
 
 
 def test_a_number_of_seeds_given_by_the_user_reaches_both_starts():
-    planned = arms(load_profile("laptop", ["study.seeds=2"]))
+    uneven = load_profile("laptop", ["study.lapsed_settings=study.seeds=4"])
+    planned = arms(uneven.with_settings({"study.seeds": 2}))
     bases = {arm.name for arm in planned if arm.seed and not arm.start}
     assert bases == {"base_seed1", "lapsed_base_seed1"}
 
@@ -42,6 +42,38 @@ def test_no_two_bases_or_controls_read_the_dialogs_in_one_order(first):
         for suffix in ("", "_seed1", "_seed2")
     ]
     assert len(set(seeds)) == 6
+
+
+def test_seeds_can_be_added_to_a_workspace_and_change_none_of_its_models(tmp_path):
+    def models(workspace):
+        return {
+            arm.name: (arm, workspace.arm(arm.name)[1].model_dump(exclude={"study"}))
+            for arm in workspace.plan
+        }
+
+    before = models(Workspace.create(tmp_path, load_profile("smoke", ["study.seeds=2"])))
+    Workspace.create(tmp_path, load_profile("smoke", ["study.seeds=3"]))
+    after = models(Workspace.open(tmp_path))
+    assert {name: after[name] for name in before} == before
+    assert {after[name][0].seed for name in after.keys() - before.keys()} == {2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        (["study.seeds=1"], "study.seeds"),
+        (["study.seeds=3", "grpo.steps=9"], "grpo.steps"),
+        (["study.seeds=3", "study.lapsed_settings=study.seeds=1"], "study.lapsed_settings"),
+        (["study.seeds=3", "study.lapsed_settings=sft.steps=9"], "study.lapsed_settings"),
+    ],
+)
+def test_a_workspace_loses_no_seed_and_takes_no_other_change_with_new_ones(
+    tmp_path, settings, named
+):
+    begun = Workspace.create(tmp_path, load_profile("smoke", ["study.seeds=2"]))
+    with pytest.raises(InputError, match=named):
+        Workspace.create(tmp_path, load_profile("smoke", settings))
+    assert Workspace.open(tmp_path) == begun
 
 
 def test_a_workspace_begun_with_a_shared_base_keeps_it(tmp_path):

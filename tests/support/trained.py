@@ -37,7 +37,7 @@ def _train(folder):
     tokenizer = pocket_tokenizer(dialogs)
     model = pocket_model(tokenizer, width=64, layers=2)
     shared = {"optimizer": "muon", "learning_rate": 6e-3, "checkpoint_every": 1000}
-    drills = SftRecipe(steps=400, schedule="constant", **shared)
+    drills = SftRecipe(steps=400, **shared)  # At a constant rate, copying swings from step to step.
     train_sft(model, tokenizer, list(islice(copy_drills(), 6400)), drills, folder / "drills")
     train_sft(
         model, tokenizer, dialogs, SftRecipe(steps=300, batch_size=8, **shared), folder / "card"
