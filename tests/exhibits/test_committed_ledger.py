@@ -10,6 +10,8 @@ import pytest
 
 from fimi_banking.exhibits.claims.ledger import MAIN
 from fimi_banking.exhibits.render.tables import csv_text
+from fimi_banking.exhibits.study import origin
+from fimi_banking.exhibits.study.evidence import Evidence
 
 ROOT = Path(__file__).parents[2]
 COMMITTED = ROOT / "paper_figures"
@@ -68,3 +70,16 @@ def test_fimi_compare_gives_a_main_claims_figure_and_interval(command, fimi, mon
     found = csv_text([change["difference"], *change["ci"]] for change in changes).splitlines()
     for claim in (claim for claim in MEASURED if claim["recompute"] == command):
         assert ",".join(figure_of(claim)) in found, claim["id"]
+
+
+@pytest.mark.parametrize(
+    ("names", "pocket"),
+    [
+        (["base"], "pocket student"),
+        (["lapsed_base"], "pocket student with planted lapses"),
+        (["base", "lapsed_base"], "pocket student with and without planted lapses"),
+    ],
+)
+def test_only_a_model_that_had_planted_lapses_is_said_to(names, pocket):
+    runs = [Evidence.open(COMMITTED / "runs" / name) for name in [*names, "pretrained_base"]]
+    assert origin(runs).split(", ")[2:] == [pocket, "ibm-granite/granite-4.0-350m"]

@@ -40,15 +40,20 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(distinct) if len(distinct) <= 3 else f"{len(distinct)} kinds"
 
 
+def _student(model: str, runs: Iterable[Evidence]) -> str:
+    starts = {run.start for run in runs}
+    planted = " with planted lapses" if len(starts) == 1 else " with and without planted lapses"
+    return model.replace("pocket", "pocket student") + planted * ("lapsed" in starts)
+
+
 def origin(runs: Sequence[Evidence]) -> str:
     """Name the profile and the model of some runs."""
     profiles = (f"{p} profile" if (p := r.notes.get("profile")) else "own runs" for r in runs)
-    models = list(dict.fromkeys(run.model for run in runs))
-    named = ", ".join(models) if len(models) <= 3 else f"{len(models)} models"
-    starts = {run.start for run in runs}
-    planted = " with planted lapses" if len(starts) == 1 else " with and without planted lapses"
-    named = named.replace("pocket", "pocket student") + planted * ("lapsed" in starts)
-    return f"{_listed(profiles)}, {named}"
+    models = dict.fromkeys(run.model for run in runs)
+    named = [_student(model, (run for run in runs if run.model == model)) for model in models]
+    if len(named) > 3:
+        named = [_student(f"{len(named)} models", runs)]
+    return ", ".join([_listed(profiles), *named])
 
 
 def did_not_train(runs: Iterable[Evidence]) -> str:
