@@ -2768,6 +2768,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fimi_banking/exhibits/claims/pooling.py')},
             'fimi_banking.exhibits.claims.readings': { 'fimi_banking.exhibits.claims.readings.Reading': ( 'lib/exhibits/claims/readings.html#reading',
                                                                                                           'fimi_banking/exhibits/claims/readings.py'),
+                                                       'fimi_banking.exhibits.claims.readings.Reading.counted': ( 'lib/exhibits/claims/readings.html#reading.counted',
+                                                                                                                  'fimi_banking/exhibits/claims/readings.py'),
                                                        'fimi_banking.exhibits.claims.readings.Reading.missing': ( 'lib/exhibits/claims/readings.html#reading.missing',
                                                                                                                   'fimi_banking/exhibits/claims/readings.py'),
                                                        'fimi_banking.exhibits.claims.readings.all_of': ( 'lib/exhibits/claims/readings.html#all_of',

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from fimi_banking.exhibits.claims.ledger import MAIN
-from fimi_banking.exhibits.render.tables import csv_text
+from fimi_banking.exhibits.claims.readings import Reading, all_of
+from fimi_banking.exhibits.render.tables import Value, csv_text
 from fimi_banking.exhibits.study import origin
+from fimi_banking.exhibits.study.cases import failures_by_gate
 from fimi_banking.exhibits.study.evidence import Evidence
 
 ROOT = Path(__file__).parents[2]
@@ -83,3 +85,23 @@ def test_fimi_compare_gives_a_main_claims_figure_and_interval(command, fimi, mon
 def test_only_a_model_that_had_planted_lapses_is_said_to(names, pocket):
     runs = [Evidence.open(COMMITTED / "runs" / name) for name in [*names, "pretrained_base"]]
     assert origin(runs).split(", ")[2:] == [pocket, "ibm-granite/granite-4.0-350m"]
+
+
+def test_table_14_names_the_reward_that_the_runs_were_trained_on():
+    settings = Evidence.open(COMMITTED / "runs" / "grpo").notes["settings"]
+    table = (COMMITTED / "tables" / "table_14_grpo.md").read_text("utf-8")
+    assert settings["grpo.reward"] == "strict" and "| reward | strict | strict |" in table
+
+
+def test_the_gates_account_for_every_trial():
+    run = Evidence.open(COMMITTED / "runs" / "base-conduct")
+    [row] = failures_by_gate([run])
+    not_passed = sum(count for name, count in row.items() if name not in ("model", "trials"))
+    assert row["unjudged"] and not_passed + run.results.frame["passed"].sum() == row["trials"]
+
+
+def test_a_claim_on_two_suites_counts_in_the_unit_of_its_smaller_gain():
+    on_tasks, on_cases = ([Evidence.open(COMMITTED / "runs" / n)] for n in ("dpo", "dpo-conduct"))
+    small, large = Value(0.01, "", -0.02, 0.04, 100), Value(0.2, "", 0.1, 0.3, 50)
+    assert all_of(Reading(small, on_tasks, 1), Reading(large, on_cases, 1)).counted == "tasks"
+    assert all_of(Reading(large, on_tasks, 1), Reading(small, on_cases, 1)).counted == "cases"

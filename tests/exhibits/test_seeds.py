@@ -137,11 +137,11 @@ def reading_of(changes):
     return Reading(over_tasks_and_seeds(changes, "+.1%"), (), len(changes), seed_spread(changes))
 
 
-@pytest.mark.parametrize("condition", [RISES, FALLS])
-def test_the_stated_number_of_tasks_is_about_what_settles_a_claim(condition):
+@pytest.mark.parametrize(("condition", "way"), [(RISES, ""), (FALLS, ", against the claim")])
+def test_the_stated_number_of_tasks_is_about_what_settles_a_claim(condition, way):
     changes = np.repeat([1, -1, 0], [12, 8, 80])
     text = would_settle(reading_of([pd.Series(changes)]), condition)
-    needed = int(re.fullmatch(r"about (\d+) tasks would settle it", text)[1])
+    needed = int(re.fullmatch(rf"about (\d+) tasks would settle it{way}", text)[1])
     fewer, more = (pd.Series(np.tile(changes, round(needed * x / 100))) for x in (0.6, 1.2))
     assert would_settle(reading_of([fewer]), condition)
     assert not would_settle(reading_of([more]), condition)

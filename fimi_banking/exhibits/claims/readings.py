@@ -46,6 +46,12 @@ class Reading(NamedTuple):
     pooled: bool = False
 
     @property
+    def counted(self) -> str:
+        """What its interval is over, in the plural."""
+        on_cases = any(run.suite in CASE_SUITES for run in self.runs)
+        return self.unit or ("cases" if on_cases else "tasks")
+
+    @property
     def missing(self) -> bool:
         """Whether it has no value, for another reason than that no seed trained."""
         return math.isnan(self.value.value) and (self.seeds > 0 or not self.runs)
@@ -126,9 +132,8 @@ def all_of(*parts: Reading) -> Reading:
     if not (seeds := min(part.seeds for part in parts)):
         return Reading(runs=runs)
     least = min(parts, key=lambda part: part.value.value)
-    return least._replace(
-        value=weakest([p.value for p in parts]), runs=runs, seeds=seeds, pooled=False
-    )
+    value = weakest([part.value for part in parts])
+    return least._replace(value=value, runs=runs, seeds=seeds, unit=least.counted, pooled=False)
 
 
 def repeated(reading: Reading) -> Reading:

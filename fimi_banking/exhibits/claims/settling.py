@@ -10,7 +10,6 @@ import math
 
 from .readings import Reading
 from .verdicts import Condition, seed_margin
-from ..study.evidence import CASE_SUITES
 
 # %% ../../../nbs/lib/exhibits/claims/settling.ipynb #0e09d281
 MAX_SEEDS, MAX_UNITS, MAX_FAMILIES = 20, 20_000, 100
@@ -28,8 +27,7 @@ def would_settle(reading: Reading, condition: Condition) -> str:
         return ""
     if not value.low < value.high:
         return "there is no interval to extrapolate from"
-    on_cases = any(run.suite in CASE_SUITES for run in reading.runs)
-    unit, now = reading.unit or ("cases" if on_cases else "tasks"), reading.units or value.n or 1
+    unit, now = reading.counted, reading.units or value.n or 1
     most = max(MAX_FAMILIES if unit == "families" else MAX_UNITS, now)
     reach = value.value - value.low if value.value > condition.bound else value.high - value.value
     by_units = max(reach**2 - seed_margin(reading.spread, reading.seeds) ** 2, 0)
@@ -43,4 +41,5 @@ def would_settle(reading: Reading, condition: Condition) -> str:
     seeds, units = min(plans, key=math.prod)
     more = [f"{seeds} seeds"] if seeds > reading.seeds else []
     more += [f"{max(units, now + 1):,} {unit}"] if units > now or not more else []
-    return f"about {' and '.join(more)} would settle it"
+    against = (value.value > condition.bound) != (condition.side == "above")
+    return f"about {' and '.join(more)} would settle it" + ", against the claim" * against

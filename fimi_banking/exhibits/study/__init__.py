@@ -148,6 +148,7 @@ def _conditions(runs: Sequence[Evidence], study: "Study") -> Iterator[str]:
         if bases := study.of_start(start).bases_of(runs):
             yield bases
             yield "A model with no seed in its name is the first, unless seeds are averaged."
+            yield "The interval of such a mean covers seeds too."
     if any(run.model == "pocket" for run in runs):
         yield "The pocket student says nothing about Gemma."
 

@@ -103,9 +103,12 @@ def configuration(
     study: Study, trainer: str, describe: Callable[[Any], Mapping[str, str]], about: str
 ) -> Panel:
     """Return a trainer's settings under the paper's profile and in these runs."""
-    stored = study.stored("settings.json")
+    stored, run = study.stored("settings.json"), study.get(trainer)
+    reward = run.notes.get("settings", {}).get(f"{trainer}.reward") if run else None
     titles = {"paper": "paper profile", "measured": "these runs"}
     try:
+        if reward and "measured" in stored:  # An arm names its reward, over the profile's default.
+            stored["measured"][trainer]["recipe"]["reward"] = reward
         columns = {titles[key]: describe(stored[key][trainer]) for key in titles if key in stored}
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
