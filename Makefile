@@ -4,6 +4,8 @@ WORKSPACE ?= out/laptop
 BIN := .venv/bin
 READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Containers often set this. Each of the hundreds of kernels would then compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help setup reproduce figures keep docs lab export test lint unit notebooks smoke frameworks
 
